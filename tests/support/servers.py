@@ -20,9 +20,7 @@ from .waiting import wait_until
 ROOT = Path(__file__).resolve().parents[2]
 HOST = "127.0.0.1"
 
-# Its standard input closes when we die, however we die.
-WATCHDOG = """
-read _
+CLEAN_UP = """
 if [ -f "$1/pid" ]; then kill -QUIT "$(cat "$1/pid")"; sleep 1; fi
 rm -rf "$1"
 """
@@ -79,6 +77,24 @@ async def _install(spec, prefix, packages):
     await rattler.install(records, prefix, cache_dir=packages, show_progress=False)
 
 
+class Watchdog:
+    """Runs a shell script if this process dies, however it dies, before `dismiss()`."""
+
+    def __init__(self, script, argument):
+        self._shell = subprocess.Popen(
+            ["sh", "-c", f"read _\n{script}", "watchdog", str(argument)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def dismiss(self):
+        self._shell.kill()
+        self._shell.stdin.close()
+        self._shell.wait()
+
+
 class Server:
     """A server that speaks PostgreSQL's protocol on loopback, for the length of a `with` block."""
 
@@ -96,13 +112,7 @@ class Server:
 
     def __enter__(self):
         self.directory = Path(tempfile.mkdtemp(prefix=f"{type(self).__name__.lower()}-"))
-        self._watchdog = subprocess.Popen(
-            ["sh", "-c", WATCHDOG, "watchdog", self.directory],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self._watchdog = Watchdog(CLEAN_UP, self.directory)
         try:
             if owner := unprivileged():
                 os.chown(self.directory, owner["user"], owner["group"])
@@ -116,8 +126,7 @@ class Server:
     def __exit__(self, *exc_info):
         self.crash()
         shutil.rmtree(self.directory, ignore_errors=True)
-        self._watchdog.kill()
-        self._watchdog.communicate()
+        self._watchdog.dismiss()
 
     @property
     def pid(self):

@@ -15,6 +15,24 @@ def wait_until(condition, timeout=30, message=None, *, interval=0.02):
     return value
 
 
+def wait_for_status(job, *statuses, timeout=30):
+    """Refresh `job` until it has one of `statuses`, and return it."""
+    __tracebackhide__ = True
+
+    def has_status():
+        job.refresh_from_db()
+        return job.status in statuses
+
+    try:
+        wait_until(has_status, timeout)
+    except AssertionError:
+        wanted = " or ".join(statuses)
+        raise AssertionError(
+            f"After {timeout} s job {job.pk} is {job.status}, not {wanted}. Error: {job.error!r}"
+        ) from None
+    return job
+
+
 def holds_for(condition, seconds, message=None, *, interval=0.02):
     """Fail as soon as `condition` turns false: for promises that something does not happen."""
     __tracebackhide__ = True
