@@ -6,8 +6,8 @@ import factory
 from django.utils import timezone
 
 from task_coordinator.models import IntervalLock, Job
+from task_coordinator.statuses import FINAL
 
-FINAL = {"succeeded", "failed", "timed-out", "cancelled"}
 STARTED = {"running", "succeeded", "failed", "timed-out"}
 
 
@@ -20,7 +20,7 @@ class JobFactory(factory.django.DjangoModelFactory):
     method = "echo"
     params = factory.LazyFunction(dict)
     status = "ready"
-    # Whole seconds in the past, so that it is due by the database's clock inside a transaction too.
+    # In the past, so that it is due by the database's clock inside a transaction too.
     run_at = factory.LazyAttribute(
         lambda job: timezone.now() + timedelta(seconds=3600 if job.status == "scheduled" else -5)
     )
