@@ -1,0 +1,55 @@
+"""System checks: every mistake in the settings, found by the parsers that the app itself uses."""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from django.core import checks
+from django.db import connections, router
+
+from task_coordinator import definitions, registry
+from task_coordinator.conf import conf
+from task_coordinator.models import Job
+from task_coordinator.options import Code, Misconfigured, Mistake
+
+TAG = "task_coordinator"
+
+
+@checks.register(TAG)
+def check_settings(**_: Any) -> list[checks.CheckMessage]:
+    mistakes = [*_mistakes_of(conf), *database_mistakes(router.db_for_write(Job))]
+    for setting in (registry, definitions):
+        unreadable = _mistakes_of(setting.entries)
+        mistakes += unreadable
+        for name in () if unreadable else setting.entries():
+            mistakes += _mistakes_of(partial(setting.parse_entry, name))
+    return [
+        checks.Error(str(mistake), id=f"task_coordinator.E{mistake.code:03}")
+        for mistake in dict.fromkeys(mistakes)
+    ]
+
+
+def database_mistakes(alias: str) -> Iterator[Mistake]:
+    connection = connections[alias]
+    if connection.vendor == "sqlite":
+        supported = sqlite3.sqlite_version_info >= (3, 35)
+    else:
+        supported = (
+            connection.vendor == "postgresql" and connection.Database.__name__ == "psycopg"  # type: ignore[attr-defined]
+        )
+    if not supported:
+        yield Mistake(
+            Code.UNSUPPORTED_DATABASE,
+            f'DATABASES["{alias}"]',
+            f"jobs cannot be kept in this {connection.display_name} database. Use PostgreSQL"
+            " through psycopg 3, or SQLite 3.35 or later for development.",
+        )
+
+
+def _mistakes_of(parse: Callable[[], object]) -> tuple[Mistake, ...]:
+    try:
+        parse()
+    except Misconfigured as error:
+        return error.mistakes
+    return ()

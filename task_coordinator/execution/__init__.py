@@ -1,0 +1,1 @@
+"""One attempt: calling the handler, judging what it did, and cleaning up after it."""

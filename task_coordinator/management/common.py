@@ -1,0 +1,62 @@
+"""What the commands share."""
+
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from typing import TypeVar
+
+from django.core.management.base import CommandError, CommandParser
+from django.db import Error, connections
+from django.db.migrations.executor import MigrationExecutor
+
+from task_coordinator.checks import database_mistakes
+from task_coordinator.exceptions import InvalidValue
+from task_coordinator.scheduler import Scheduler
+
+T = TypeVar("T")
+
+
+def flag(parser: Callable[[str], T]) -> Callable[[str], T]:
+    """Makes argparse print a parser's own message."""
+
+    def parse(text: str) -> T:
+        try:
+            return parser(text)
+        except InvalidValue as error:
+            raise ArgumentTypeError(str(error)) from None
+
+    return parse
+
+
+def add_database_argument(parser: CommandParser) -> None:
+    parser.add_argument(
+        "--database",
+        metavar="ALIAS",
+        help="The database that holds the jobs. Default: the one that routers write them to.",
+    )
+
+
+def usable_database(alias: str | None) -> str:
+    """The alias to use, once it is known to be reachable and migrated."""
+    try:
+        using = Scheduler(alias).database
+    except InvalidValue as error:
+        raise CommandError(str(error).replace("using", "--database", 1)) from None
+    for mistake in database_mistakes(using):
+        raise CommandError(mistake)
+    connection = connections[using]
+    try:
+        executor = MigrationExecutor(connection)
+        is_behind = executor.migration_plan(executor.loader.graph.leaf_nodes("task_coordinator"))
+    except Error as error:
+        cause = str(error).strip().splitlines()[0]
+        raise CommandError(
+            f'Cannot reach the database "{using}". Start it, or correct DATABASES. ({cause})'
+        ) from None
+    if is_behind:
+        option = "" if using == "default" else f" --database {using}"
+        raise CommandError(
+            f'The database "{using}" lacks this app\'s migrations. Run: manage.py migrate{option}'
+        )
+    if not connection.in_atomic_block:
+        connection.close()
+    return using

@@ -1,0 +1,16 @@
+from task_coordinator.models.cluster import Lease, Limit, Overrun, Pause, RateUse
+from task_coordinator.models.interval_lock import IntervalLock
+from task_coordinator.models.job import Job
+from task_coordinator.models.job_details import Attempt, Dependency
+
+__all__ = [
+    "Attempt",
+    "Dependency",
+    "IntervalLock",
+    "Job",
+    "Lease",
+    "Limit",
+    "Overrun",
+    "Pause",
+    "RateUse",
+]

@@ -1,0 +1,129 @@
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from django.core.exceptions import ValidationError
+from django.db import models
+from django.db.models import Q
+from django.utils.timezone import now
+from django.utils.translation import gettext_lazy as _
+
+from task_coordinator import definitions, options
+from task_coordinator.durations import NO_LIMIT
+from task_coordinator.exceptions import InvalidTransition, InvalidValue
+from task_coordinator.models.fields import DurationField, InstantField, PayloadField
+from task_coordinator.models.routing import Routed, as_deleted, ids_to_write
+from task_coordinator.recurrence import Rule
+from task_coordinator.spelling import quote
+from task_coordinator.store import control, schedules
+
+if TYPE_CHECKING:
+    from task_coordinator.models.job import Job
+
+
+class IntervalLockQuerySet(models.QuerySet["IntervalLock"]):
+    def delete(self) -> tuple[int, dict[str, int]]:
+        return as_deleted(IntervalLock, control.in_batches(*ids_to_write(self), schedules.delete))
+
+    delete.alters_data = delete.queryset_only = True  # type: ignore[attr-defined]
+
+
+class IntervalLock(Routed):
+    """A schedule. Whoever locks its row advances it, so a tick makes at most one job."""
+
+    name = models.CharField(_("name"), max_length=options.MAX_NAME_LENGTH, unique=True)
+    method = models.CharField(_("method"), max_length=options.MAX_NAME_LENGTH, blank=True)
+    params = PayloadField(_("params"), default=dict, blank=True)
+    interval = DurationField(_("interval"), null=True, blank=True)
+    offset = DurationField(_("offset"), null=True, blank=True)
+    cron = models.CharField(_("cron"), max_length=500, blank=True)
+    timezone = models.CharField(_("time zone"), max_length=100, blank=True)
+    catch_up = models.CharField(
+        _("catch up"),
+        max_length=6,
+        choices={policy: policy for policy in definitions.CATCH_UPS},
+        default="latest",
+    )
+    # NULL leaves these to the handler. A timeout of zero stands for no limit.
+    timeout = DurationField(_("timeout"), null=True, blank=True)
+    priority = models.SmallIntegerField(_("priority"), null=True, blank=True)
+
+    #: The processor that stored it from JOB_SCHEDULES. NULL if it was made at run time.
+    declared_by = models.BigIntegerField(null=True, blank=True, editable=False)
+    next_run_at = InstantField(_("next tick"), default=now, editable=False)
+    paused = models.BooleanField(_("paused"), default=False, editable=False)
+    skips_left = models.IntegerField(_("ticks to skip"), default=0, editable=False)
+    skipped = models.BigIntegerField(_("skipped ticks"), default=0, editable=False)
+    last_backoff = models.IntegerField(default=0, editable=False)
+    backed_off_at = InstantField(null=True, blank=True, editable=False)
+    #: At least as many as it has. It tells pruning which schedules to look at.
+    runs_kept = models.IntegerField(default=0, editable=False)
+
+    objects = IntervalLockQuerySet.as_manager()
+
+    class Meta:
+        verbose_name = _("schedule")
+        verbose_name_plural = _("schedules")
+        indexes = [
+            models.Index(fields=["next_run_at"], name="tc_schedule_due", condition=Q(paused=False))
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def delete(self, using: str | None = None, keep_parents: bool = False) -> Any:
+        count = control.in_batches(using or self.database, [self.pk], schedules.delete)
+        return as_deleted(IntervalLock, count)
+
+    def clean_fields(self, exclude: Collection[str] | None = None) -> None:
+        # clean() judges these, with messages that name the schedule.
+        super().clean_fields({*(exclude or ()), *definitions.PARSERS})
+
+    def clean(self) -> None:
+        values = {name: getattr(self, name) for name in definitions.PARSERS}
+        written = {name: value for name, value in values.items() if value not in (None, "")}
+        if self.timeout == NO_LIMIT:
+            written["timeout"] = None
+        vars(self).update(asdict(definitions.validate(self.name, written)))
+        if self.declared_by is None and self.name in definitions.entries():
+            message = f"Schedule {quote(self.name)} is in JOB_SCHEDULES. Change it there."
+            raise ValidationError({"name": message})
+
+    @property
+    def rule(self) -> Rule:
+        """Raises InvalidValue for a row that was stored without validation."""
+        return definitions.rule_of(self.interval, self.offset, self.cron, self.timezone)
+
+    def pause(self) -> None:
+        self._edit(schedules.pause)
+
+    def resume(self) -> None:
+        """It starts again at its next tick."""
+        self._edit(schedules.resume)
+
+    def run_now(self) -> Job:
+        """Adds a run besides the ticks. Refused while a run is unfinished."""
+        return schedules.run_now(self.database, self.pk)
+
+    def skip(self, n: int = 1) -> None:
+        """Skips the next `n` ticks, in place of any earlier skips."""
+        count = options.argument("n", options.integer(0, 1_000_000_000), n)
+        self._edit(lambda *_: {"skips_left": count})
+
+    def backoff(self, factor: float = 2) -> None:
+        """Skips one tick, then `factor` times as many as last time, until a run succeeds."""
+        if not isinstance(factor, int | float) or not 1 <= factor <= 1000:
+            raise InvalidValue(f"factor: {quote(factor)} is not a number from 1 to 1,000.")
+        self._edit(partial(schedules.backoff, factor=factor))
+
+    for _method in (delete, pause, resume, run_now, skip, backoff):
+        _method.alters_data = True  # type: ignore[attr-defined]
+    del _method
+
+    def _edit(self, change: schedules.Edit) -> None:
+        if not schedules.edit(self.database, self.pk, change):
+            raise InvalidTransition(f"The schedule {quote(self.name)} has been deleted.")
+        self.refresh_from_db(self.database)

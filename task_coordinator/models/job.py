@@ -1,0 +1,262 @@
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import partial
+from typing import Any, Self
+
+from django.db import models
+from django.db.models import F, Q
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from task_coordinator import options, payloads
+from task_coordinator.durations import Duration, parse_duration
+from task_coordinator.exceptions import InvalidTransition, InvalidValue
+from task_coordinator.models.fields import DurationField, InstantField, PayloadField
+from task_coordinator.models.routing import Routed, as_deleted, ids_to_write
+from task_coordinator.statuses import FINAL, WAITING, Status, Turn
+from task_coordinator.store import claiming, clock, control
+from task_coordinator.store.claims import Tether
+
+
+class JobQuerySet(models.QuerySet["Job"]):
+    """Each method passes over the jobs whose status forbids it, and counts those it changed."""
+
+    def cancel(self) -> int:
+        return control.in_batches(*ids_to_write(self), control.cancel)
+
+    def retry(self) -> int:
+        return control.in_batches(*ids_to_write(self), control.retry)
+
+    def reschedule(self, run_at: datetime | None = None) -> int:
+        return control.in_batches(*ids_to_write(self), _rescheduler(run_at))
+
+    def delete(self) -> tuple[int, dict[str, int]]:
+        return as_deleted(Job, control.in_batches(*ids_to_write(self), control.delete))
+
+    # As with Django's own delete(), acting on every job takes an explicit all().
+    for _method in (cancel, retry, reschedule, delete):
+        _method.alters_data = _method.queryset_only = True  # type: ignore[attr-defined]
+    del _method
+
+
+class Job(Routed):
+    id = models.BigAutoField(primary_key=True)
+    method = models.CharField(_("method"), max_length=255)
+    params = PayloadField(_("params"), default=dict, blank=True)
+    status = models.CharField(_("status"), max_length=9, choices=Status, default="ready")
+    priority = models.SmallIntegerField(_("priority"), default=0)
+    run_at = InstantField(_("due"), default=timezone.now)
+    created_at = InstantField(_("created"), default=timezone.now)
+    started_at = InstantField(_("started"), null=True, blank=True)
+    finished_at = InstantField(_("finished"), null=True, blank=True)
+    attempt = models.IntegerField(_("attempt"), default=0, db_default=0)
+    result = PayloadField(_("result"), null=True, blank=True)
+    error = models.TextField(_("error"), blank=True, default="", db_default="")
+    progress = PayloadField(_("progress"), null=True, blank=True)
+
+    # NULL leaves these to the handler. A timeout of zero stands for no limit.
+    timeout = DurationField(_("timeout"), null=True, blank=True)
+    retries = models.IntegerField(_("retries"), null=True, blank=True)
+    expires_at = InstantField(_("expires"), null=True, blank=True)
+
+    idempotency_key = models.CharField(_("idempotency key"), max_length=255, null=True, blank=True)
+    dedupe_key = models.CharField(_("dedupe key"), max_length=255, null=True, blank=True)
+    serial_key = models.CharField(_("serial key"), max_length=255, null=True, blank=True)
+    turn = models.CharField(_("turn"), max_length=7, choices=Turn, null=True, blank=True)
+    awaited = models.BooleanField(default=False, db_default=False)
+    cancel_requested = models.BooleanField(default=False, db_default=False)
+
+    claim = models.BigIntegerField(null=True, blank=True)
+    processor = models.BigIntegerField(null=True, blank=True)
+    worker = models.IntegerField(null=True, blank=True)
+
+    # The store keeps these references whole. A constraint would cost every job a trigger.
+    original = models.ForeignKey(
+        "self",
+        models.DO_NOTHING,
+        related_name="follow_ups",
+        verbose_name=_("original"),
+        null=True,
+        blank=True,
+        db_constraint=False,
+        db_index=False,
+    )
+    interval_lock = models.ForeignKey(
+        "IntervalLock",
+        models.DO_NOTHING,
+        related_name="runs",
+        verbose_name=_("schedule"),
+        null=True,
+        blank=True,
+        db_constraint=False,
+        db_index=False,
+    )
+    tick = InstantField(_("tick"), null=True, blank=True)
+
+    objects = JobQuerySet.as_manager()
+
+    #: On the instance that a handler is given: its worker, and the token of its claim.
+    _tether: tuple[Tether, int] | None = None
+
+    class Meta:
+        verbose_name = _("job")
+        verbose_name_plural = _("jobs")
+        permissions = [("cancel_job", "Can cancel job"), ("retry_job", "Can retry job")]
+        # All are partial, so a plain job is in only one of them at a time.
+        indexes = [
+            models.Index(
+                *(F("method"), claiming.rank(), F("run_at"), F("id")),
+                name="tc_job_ready",
+                condition=Q(status="ready"),
+            ),
+            models.Index(
+                fields=["status", "method", "finished_at"],
+                name="tc_job_status",
+                condition=~Q(status="ready"),
+            ),
+            models.Index(fields=["run_at"], name="tc_job_due", condition=Q(status="scheduled")),
+            models.Index(
+                fields=["expires_at"],
+                name="tc_job_expiry",
+                condition=Q(expires_at__isnull=False, status__in=WAITING),
+            ),
+            models.Index(
+                fields=["serial_key", "finished_at", "run_at", "id"],
+                name="tc_job_line",
+                condition=Q(serial_key__isnull=False),
+            ),
+            models.Index(
+                fields=["id"],
+                name="tc_job_review",
+                condition=Q(turn="asking")
+                | Q(finished_at__isnull=False) & (Q(turn="held") | Q(awaited=True)),
+            ),
+            models.Index(
+                fields=["original"], name="tc_job_original", condition=Q(original__isnull=False)
+            ),
+        ]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["idempotency_key", "method"],
+                name="tc_job_idempotency_key",
+                condition=Q(idempotency_key__isnull=False),
+            ),
+            models.UniqueConstraint(
+                fields=["dedupe_key", "method"],
+                name="tc_job_dedupe_key",
+                condition=Q(dedupe_key__isnull=False),
+            ),
+            models.UniqueConstraint(
+                fields=["serial_key"], name="tc_job_one_turn", condition=Q(turn="held")
+            ),
+            models.UniqueConstraint(
+                fields=["interval_lock", "tick"],
+                name="tc_job_one_per_tick",
+                condition=Q(interval_lock__isnull=False),
+            ),
+            models.UniqueConstraint(
+                fields=["interval_lock"],
+                name="tc_job_one_unfinished_run",
+                condition=Q(interval_lock__isnull=False, finished_at=None),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.method} #{self.pk}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_tether"}
+
+    def save(self, *, update_fields: Any = None, **kwargs: Any) -> None:  # type: ignore[override]
+        # A stale copy would put back its old status, and the job would run twice.
+        if self._tether or not (self._state.adding or update_fields is not None):
+            raise InvalidTransition(
+                f"Job {self.pk} cannot be saved, as a processor may have changed it. Use cancel(),"
+                " retry() or reschedule(); in a handler, return a result or raise Snooze."
+            )
+        super().save(update_fields=update_fields, **kwargs)
+
+    def delete(self, using: str | None = None, keep_parents: bool = False) -> Any:
+        if not control.in_batches(using or self.database, [self.pk], control.delete):
+            raise self._refusal("deleted", "Cancel it first.")
+        return as_deleted(Job, 1)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status in FINAL
+
+    @property
+    def dependencies(self) -> JobQuerySet:
+        """The jobs that it was scheduled after, oldest first."""
+        return Job.objects.using(self.database).filter(dependant_links__job=self.pk).order_by("id")
+
+    @property
+    def stopping(self) -> bool:
+        """In a handler: whether its processor has been asked to stop."""
+        return self._tether is not None and self._tether[0].is_stopping()
+
+    def set_progress(self, done: float, total: float | None, message: str = "") -> None:
+        """In a sync or async handler. It returns at once, and the worker saves the latest."""
+        if self._tether is None:
+            raise InvalidTransition("Only a running job's handler can set its progress.")
+        for name, value in (("done", done), ("total", 0 if total is None else total)):
+            if not isinstance(value, int | float) or not 0 <= value < 1e18:
+                raise InvalidValue(f"{name} must be a number of zero or more, not {value!r}.")
+        tether, token = self._tether
+        text = payloads.storable(str(message), 500)
+        self.progress = {"done": done, "total": total, "message": text}
+        tether.progress[self.pk, token] = self.progress
+        tether.on_progress()
+
+    def cancel(self) -> None:
+        """Ends a waiting job at once. A running one ends when its handler has been stopped."""
+        self._change(control.cancel, "cancelled", "It has already ended.")
+
+    def retry(self) -> None:
+        cure = "Only a failed, timed-out or cancelled job can be"
+        if self.interval_lock_id:
+            cure += ", and only while its schedule has no unfinished run"
+        self._change(control.retry, "retried", f"{cure}.")
+
+    def reschedule(self, run_at: datetime | None = None) -> None:
+        """Makes a waiting job due at another time, or now."""
+        self._change(_rescheduler(run_at), "rescheduled", "Only a waiting job can be.")
+
+    def wait(self, timeout: Duration | None = None) -> Self:
+        """Blocks until the job has ended, and refreshes it. Raises TimeoutError if it has not."""
+        limit = options.argument("timeout", options.optional(parse_duration), timeout)
+        deadline = time.monotonic() + (math.inf if limit is None else limit.total_seconds())
+        status = Job.objects.using(self.database).values_list("status", flat=True)
+        pause = 0.002
+        while status.get(pk=self.pk) not in FINAL and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(pause, left))
+            pause = min(pause * 1.3, 0.25)
+        self.refresh_from_db(self.database)
+        if not self.is_finished:
+            cure = " Is `manage.py runprocessor` running?" if self.status == "ready" else ""
+            raise TimeoutError(f"Job {self.pk} is still {self.status} after {timeout}.{cure}")
+        return self
+
+    for _method in (delete, set_progress, cancel, retry, reschedule, wait):
+        _method.alters_data = True  # type: ignore[attr-defined]
+    del _method
+
+    def _change(self, action: Callable[[str, Sequence[int]], int], done: str, cure: str) -> None:
+        if not control.in_batches(self.database, [self.pk], action):
+            raise self._refusal(done, cure)
+        self.refresh_from_db(self.database)
+
+    def _refusal(self, done: str, cure: str) -> InvalidTransition:
+        rows = Job.objects.using(self.database).filter(pk=self.pk)
+        if status := rows.values_list("status", flat=True).first():
+            return InvalidTransition(f"Job {self.pk} is {status}, and cannot be {done}. {cure}")
+        return InvalidTransition(f"Job {self.pk} no longer exists, and cannot be {done}.")
+
+
+def _rescheduler(run_at: datetime | None) -> Callable[[str, Sequence[int]], int]:
+    instant = options.argument("run_at", options.optional(clock.parse_instant), run_at)
+    return partial(control.reschedule, run_at=instant)

@@ -1,0 +1,50 @@
+"""Rows that belong to a job, and are deleted with it."""
+
+from django.db import models
+from django.db.models import Q
+from django.utils.translation import gettext_lazy as _
+
+from task_coordinator.models.fields import InstantField
+from task_coordinator.models.job import Job
+from task_coordinator.statuses import Need, Status
+
+
+class Attempt(models.Model):
+    """An attempt that failed, timed out or was cancelled."""
+
+    job = models.ForeignKey(Job, models.DO_NOTHING, related_name="history", db_constraint=False)
+    number = models.IntegerField(_("attempt"))
+    status = models.CharField(_("status"), max_length=9, choices=Status)
+    error = models.TextField(_("error"), blank=True)
+    started_at = InstantField(_("started"))
+    finished_at = InstantField(_("finished"))
+
+    class Meta:
+        ordering = ["id"]
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"Attempt {self.number} of job {self.job_id}"
+
+
+class Dependency(models.Model):
+    """`job` waits for `parent`. It outlives a parent that is deleted."""
+
+    job = models.ForeignKey(
+        Job, models.DO_NOTHING, related_name="parent_links", db_constraint=False, db_index=False
+    )
+    parent = models.ForeignKey(
+        Job, models.DO_NOTHING, related_name="dependant_links", db_constraint=False
+    )
+    needs_success = models.BooleanField()
+    state = models.CharField(max_length=7, choices=Need)
+
+    class Meta:
+        default_permissions = ()
+        indexes = [
+            models.Index(fields=["job", "state"], name="tc_dependency_job"),
+            models.Index(fields=["id"], name="tc_dependency_check", condition=Q(state="check")),
+        ]
+
+    def __str__(self) -> str:
+        return f"Job {self.job_id} after job {self.parent_id}"

@@ -1,0 +1,41 @@
+"""Which database a row's methods act on."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from django.db import models, router
+
+from task_coordinator.store.tables import Pinned
+
+
+class Routed(models.Model):
+    class Meta:
+        abstract = True
+
+    def refresh_from_db(self, using: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if using is None and isinstance(self._state, Pinned):
+            using = self._state.db
+        super().refresh_from_db(using, *args, **kwargs)
+
+    @property
+    def database(self) -> str:
+        """Where the row is written: never a replica that it happened to be read from."""
+        if isinstance(self._state, Pinned) and self._state.db:
+            return self._state.db
+        return router.db_for_write(type(self), instance=self)
+
+    def pin(self) -> Self:
+        """Keeps the instance with the database that it came from, whatever the routers say."""
+        self._state.__class__ = Pinned
+        return self
+
+
+def ids_to_write(queryset: models.QuerySet[Any]) -> tuple[str, list[int]]:
+    """The database that a queryset writes to, and the ids that it selects there."""
+    using = queryset._db or router.db_for_write(queryset.model, **queryset._hints)  # type: ignore[attr-defined]
+    return using, list(queryset.using(using).values_list("pk", flat=True))
+
+
+def as_deleted(model: type[models.Model], count: int) -> tuple[int, dict[str, int]]:
+    return count, {model._meta.label: count} if count else {}

@@ -1,0 +1,1 @@
+"""Runs jobs: a supervisor or an embedded Processor, its upkeep loops, and its workers."""

@@ -1,0 +1,134 @@
+"""Memory that a worker shares with its supervisor, so that neither wakes the other for each job.
+
+Times are from `time.monotonic`, which all processes of a host share. Both sides work out from the
+board when a job must stop, so either one is enough when the other is stuck.
+"""
+
+from __future__ import annotations
+
+import time
+from enum import IntEnum
+from math import inf
+from struct import Struct
+from typing import Any, NamedTuple
+
+#: Seconds between interrupting a handler and killing its process.
+GRACE = 2.0
+#: The most jobs that a worker claims ahead.
+MOST_AHEAD = 1000
+MOST_SLOTS = 10_000
+
+_JOB = Struct("=qqddd")  # id, token, claimed, deadline, needed_by
+_ORDER = Struct("=qqdq")  # id, token, since, reason
+_SLOT_SIZE = _JOB.size + _ORDER.size
+_HEADER_SIZE = 16 * 8
+
+
+class Reason(IntEnum):
+    TIMEOUT = 1
+    CANCEL = 2
+    SHUTDOWN = 3
+    LEASE = 4
+
+
+class Stop(NamedTuple):
+    """When the job in a slot is to be interrupted, when it is to be killed, and why."""
+
+    at: float
+    kill_at: float
+    reason: Reason
+    slot: int
+    job: int
+    token: int
+    #: From when another job may start in its place, so that it must die whatever else does.
+    replaced_at: float
+
+
+class _Number:
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __get__(self, board: Board, owner: object = None) -> float:
+        return board.header[self.index]
+
+    def __set__(self, board: Board, value: float) -> None:
+        board.header[self.index] = value
+
+
+class Board:
+    # The lease has held without a break since `good_since`. Before that it lapsed at `lapsed_at`.
+    good_since = _Number(0)
+    good_until = _Number(1)
+    lapsed_at = _Number(2)
+    lease_grace = _Number(3)
+    #: The processor has been asked to stop; from `abort_at`, if set, so are the jobs.
+    stopping = _Number(4)
+    abort_at = _Number(5)
+    #: This worker starts no more jobs.
+    draining = _Number(6)
+    booted = _Number(7)
+    busy = _Number(8)
+    done = _Number(9)
+
+    def __init__(self, memory: Any, slots: int) -> None:
+        self.slots = slots
+        self._memory = view = memoryview(memory).cast("B")
+        self.header = view[:_HEADER_SIZE].cast("d")
+        #: The id of each job that has started and whose outcome is not recorded yet, or zero.
+        self.cells = view[_HEADER_SIZE + slots * _SLOT_SIZE :].cast("q")
+        self._last_look = self._spared_until = 0.0
+
+    @staticmethod
+    def size(slots: int) -> int:
+        return _HEADER_SIZE + slots * _SLOT_SIZE + 2 * (slots + MOST_AHEAD) * 8
+
+    def may_start(self, claimed: float, now: float) -> bool:
+        header = self.header  # It runs for every job: draining, good_since, good_until.
+        return not header[6] and header[0] <= claimed and now < header[1]
+
+    def occupy(
+        self, slot: int, job: int, token: int, claimed: float, deadline: float, needed_by: float
+    ) -> None:
+        offset = _HEADER_SIZE + slot * _SLOT_SIZE
+        _JOB.pack_into(self._memory, offset, job, token, claimed, deadline, needed_by)
+
+    def vacate(self, slot: int) -> None:
+        self.occupy(slot, 0, 0, 0, inf, inf)
+
+    def order_stop(self, stop: Stop, reason: Reason) -> None:
+        offset = _HEADER_SIZE + stop.slot * _SLOT_SIZE + _JOB.size
+        if _ORDER.unpack_from(self._memory, offset)[:2] != (stop.job, stop.token):
+            _ORDER.pack_into(self._memory, offset, stop.job, stop.token, time.monotonic(), reason)
+
+    def stops(self) -> list[Stop]:
+        """One for each occupied slot."""
+        return [stop for slot in range(self.slots) if (stop := self.stop_of(slot))]
+
+    def stop_of(self, slot: int) -> Stop | None:
+        offset = _HEADER_SIZE + slot * _SLOT_SIZE
+        job, token, claimed, deadline, needed_by = _JOB.unpack_from(self._memory, offset)
+        if not job:
+            return None
+        grace = self.lease_grace
+        # A job that nothing could start in the place of runs on without a lease.
+        lost_at = self.lapsed_at if max(claimed, needed_by) < self.good_since else self.good_until
+        causes = [(deadline, Reason.TIMEOUT), (self.abort_at or inf, Reason.SHUTDOWN)]
+        *target, since, reason = _ORDER.unpack_from(self._memory, offset + _JOB.size)
+        if target == [job, token] and reason == Reason.CANCEL:
+            causes.append((since, Reason.CANCEL))
+        elif target == [job, token]:
+            lost_at = min(lost_at, since)
+        lost_at = max(lost_at, needed_by - grace)
+        at, reason = min(*causes, (lost_at, Reason.LEASE))
+        replaced_at = lost_at + grace
+        return Stop(at, min(at + GRACE, replaced_at), reason, slot, job, token, replaced_at)
+
+    def overdue(self, stops: list[Stop], now: float) -> list[Stop]:
+        """Those past their kill time. After a freeze, handlers first get a moment to stop."""
+        if now - self._last_look > 1:
+            self._spared_until = now + 0.5
+        self._last_look = now
+        return [stop for stop in stops if max(stop.kill_at, self._spared_until) <= now]
+
+    def started(self) -> set[int]:
+        return set(self.cells) - {0}

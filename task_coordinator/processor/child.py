@@ -1,0 +1,118 @@
+"""The start of a worker process. Nothing here may import models before Django is set up."""
+
+from __future__ import annotations
+
+import fcntl
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+import django
+import psycopg
+from django.db import connections
+from django.db.backends.signals import connection_created
+
+from task_coordinator.processor.bell import Bell
+from task_coordinator.processor.board import Board
+
+STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What a supervisor tells each of its workers."""
+
+    using: str
+    methods: list[str]
+    slots: int
+    max_jobs: int | None
+    max_memory: int | None
+    verbosity: int
+    #: By alias. Django's test runner changes them in memory, where a new process would not look.
+    database_names: dict[str, Any]
+
+
+def main(orders: Orders, processor: int, number: int, memory: Any, bell: Bell) -> None:
+    os.setpgid(0, 0)
+    _die_with_parent()
+    board = Board(memory, orders.slots)
+
+    def drain(*_: object) -> None:
+        board.stopping = board.draining = True
+        bell.ring()
+
+    for stop_signal in STOP_SIGNALS:
+        signal.signal(stop_signal, drain)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    for alias, name in orders.database_names.items():
+        connections.settings[alias]["NAME"] = name
+    django.setup()
+    _serve(orders, processor, number, board, bell)
+
+
+def _serve(orders: Orders, processor: int, number: int, board: Board, bell: Bell) -> None:
+    from task_coordinator import registry
+    from task_coordinator.processor import logs
+    from task_coordinator.processor.dispatcher import Lifespan
+    from task_coordinator.processor.worker import Worker
+
+    logs.configure(orders.verbosity)
+    connection_created.connect(_end_queries_with_us)
+    handlers = registry.with_follow_ups(orders.methods)
+    lifespan = Lifespan(orders.max_jobs, orders.max_memory)
+    worker = Worker(orders.using, handlers, processor, number, board, bell, lifespan, True)
+    main_thread = worker.slots.enlist_main_thread()
+
+    def watch() -> None:
+        try:
+            while worker.watch():
+                pass
+        finally:
+            if not board.done:
+                sys.stdout.flush()
+                os._exit(1)  # The supervisor sees to the jobs, as after any crash.
+        worker.close()
+
+    gc.freeze()  # Or every full collection would walk all of Django.
+    worker.start()
+    threading.Thread(target=watch, name="coordinator watch", daemon=True).start()
+    main_thread.serve()
+
+
+def _die_with_parent() -> None:
+    """Ends the process group when the pipe from the supervisor closes."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    if hasattr(fcntl, "F_SETSIG"):
+        # Linux does it itself, even while a handler keeps every Python thread from running.
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+
+    def wait() -> None:
+        parent.join()
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=wait, name="coordinator lifeline", daemon=True).start()
+
+
+_watched: WeakSet[psycopg.Connection[Any]] = WeakSet()
+
+
+def _end_queries_with_us(connection: Any, **_: object) -> None:
+    """Without this setting, a killed worker's query runs on, and commits."""
+    from task_coordinator.store import sessions
+
+    raw = connection.connection
+    if isinstance(raw, psycopg.Connection) and raw not in _watched:
+        _watched.add(raw)
+        with suppress(psycopg.errors.InvalidParameterValue), raw.transaction():
+            if sessions.is_direct(raw):  # A server on Windows refuses the setting.
+                raw.execute("SET client_connection_check_interval = '200ms'")

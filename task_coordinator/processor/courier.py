@@ -1,0 +1,42 @@
+"""Calls signal receivers on a thread of their own, so that a slow one holds up no loop."""
+
+import queue
+import threading
+
+from django.dispatch import Signal
+
+from task_coordinator import signals
+from task_coordinator.execution.hygiene import Connections, clean_context
+from task_coordinator.models import Job
+
+
+class Courier:
+    def __init__(self) -> None:
+        self._queue: queue.Queue[tuple[Signal, Job] | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._run, name="coordinator courier", daemon=True)
+
+    @property
+    def backlog(self) -> int:
+        return self._queue.unfinished_tasks
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def send(self, signal: Signal, job: Job) -> None:
+        self._queue.put((signal, job))
+
+    def stop(self, timeout: float) -> None:
+        """Delivers what is queued, for as long as each delivery takes less than `timeout`."""
+        self._queue.put(None)
+        left = -1
+        while self._thread.is_alive() and left != (left := self.backlog):
+            self._thread.join(timeout)
+
+    def _run(self) -> None:
+        context, connections = clean_context(), Connections()
+        while delivery := self._queue.get():
+            connections.check()
+            context.copy().run(signals.send, *delivery)
+            connections.tidy()
+            self._queue.task_done()
+        connections.close()

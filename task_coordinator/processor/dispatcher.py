@@ -1,0 +1,212 @@
+"""Claims and records for all of a worker's slots, in rounds that many jobs share."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import inf
+
+import psutil
+from django.db import connections
+
+from task_coordinator.conf import conf
+from task_coordinator.processor.board import MOST_AHEAD
+from task_coordinator.processor.courier import Courier
+from task_coordinator.processor.lanes import Lanes
+from task_coordinator.processor.logs import Reporter
+from task_coordinator.processor.loop import Chore
+from task_coordinator.processor.slots import Slots
+from task_coordinator.registry import Handler
+from task_coordinator.store import claiming, leases, promoter, recording, successes, wakeups
+from task_coordinator.store.claiming import Claimant
+from task_coordinator.store.claims import Claim, Recorded
+
+#: A claimed job that has not started after this many seconds is handed back.
+HAND_BACK_AFTER = 0.15
+#: While jobs queue or run, the longest that an outcome or a report of progress waits.
+FLUSH_EVERY = 0.05
+#: While there are other jobs to claim, how often to pass on turns and check dependencies.
+PROMOTE_EVERY = 0.02
+
+
+@dataclass(frozen=True)
+class Lifespan:
+    """When a worker retires, for another to take its place."""
+
+    jobs: int | None = None
+    memory: int | None = None
+
+
+class Dispatcher(Chore):
+    """The invariant: a job is claimed only for a free slot, unless a crash could retry it.
+
+    A slot is free from the round that records its last job, so a crash leaves one in doubt.
+    """
+
+    def __init__(
+        self,
+        using: str,
+        handlers: Mapping[str, Handler],
+        claimant: Claimant,
+        slots: Slots,
+        courier: Courier,
+        lifespan: Lifespan,
+    ) -> None:
+        self._using, self._handlers, self._claimant = using, handlers, claimant
+        self._slots, self._board, self._courier = slots, slots.board, courier
+        self._lifespan, self._jobs_left = lifespan, lifespan.jobs or 2**62
+        self._lanes = Lanes(using, handlers, slots.board.slots)
+        self._reporter = Reporter()
+        #: Every claim from its arrival until it is recorded, by its job's id and its token.
+        self._held: set[tuple[int, int]] = set()
+        self._unrecorded: list[Claim] = []
+        #: After an error, outcomes go the way that can tell whether they were saved already.
+        self._is_careful = False
+        self._next_sweep = self._promote_by = inf
+        self._next_progress = 0.0
+        self._to_wake: set[str] = set()
+        #: Set when it has drained, and holds nothing.
+        self.done = threading.Event()
+
+    def hear(self, topics: set[str]) -> bool:
+        self._lanes.hear(topics)
+        return True
+
+    def on_error(self) -> None:
+        self._is_careful, self._next_sweep = True, 0
+
+    def step(self) -> float:
+        now = time.monotonic()
+        self._collect(now)
+        if self._claimant.tether.progress and (self._unrecorded or now >= self._next_progress):
+            self._save_progress(now)
+        if self._is_careful or not all(map(successes.can_share_a_round, self._unrecorded)):
+            self._record_carefully()
+        if now >= self._next_sweep:
+            self._hand_back_strays(now)
+        has_claimed = self._take_round(now)
+        if now >= self._promote_by or (self._promote_by < inf and not has_claimed):
+            promoter.advance(self._using, promoter.look(self._using))
+            self._promote_by = inf
+        if self._to_wake:
+            wakeups.send(connections[self._using], *self._to_wake)
+            self._to_wake.clear()
+        return self._next_wait()
+
+    def _collect(self, now: float) -> None:
+        finished = self._slots.finished
+        if claims := [finished.popleft() for _ in range(len(finished))]:
+            self._lanes.measure(claims)
+            if committed := [claim for claim in claims if claim.saved]:
+                is_awaited = any(claim.saved and claim.saved.is_awaited for claim in committed)
+                self._settle_successes(committed, Recorded(len(committed), is_awaited))
+                claims = [claim for claim in claims if not claim.saved]
+            self._unrecorded += claims
+            limit = self._lifespan.memory
+            if limit and psutil.Process().memory_info().rss > limit:
+                self._board.draining = True
+        if stale := self._slots.take_back(inf if self._board.draining else now - HAND_BACK_AFTER):
+            self._lanes.slow_down(stale)
+            self._unrecorded += stale
+            self._jobs_left += len(stale)
+
+    def _take_round(self, now: float) -> bool:
+        """Records what can share a round, claims for the free slots, and tells if it got any."""
+        succeeded = [] if self._is_careful else self._unrecorded
+        free, room = self._capacity(len(succeeded), now)
+        request = self._lanes.choose(free, room) if free else None
+        if request:
+            self._board.busy = True
+            done = claiming.claim(self._using, self._claimant, request, succeeded)
+            self._lanes.update(request, done)
+            recorded, claims = done.recorded, done.claims
+        elif succeeded:
+            recorded, claims = successes.record(connections[self._using], succeeded), []
+        else:
+            return False
+        if claims:
+            self._held.update([(claim.id, claim.token) for claim in claims])
+            self._jobs_left -= len(claims)
+        if recorded.total != len(succeeded):
+            self._is_careful = True
+        elif succeeded:
+            self._unrecorded = []
+            self._settle_successes(succeeded, recorded)
+        if claims:
+            self._to_wake.discard(claims[0].handler.method)
+            self._slots.give(claims)
+        return bool(claims)
+
+    def _capacity(self, leaving: int, now: float) -> tuple[int, int]:
+        """How many slots are free, and how many jobs may be claimed in all."""
+        board = self._board
+        held = len(self._held) - leaving
+        room = min(board.slots + MOST_AHEAD - held, self._jobs_left)
+        if room <= 0 or not board.may_start(now, now) or self._courier.backlog > MOST_AHEAD:
+            return 0, 0
+        # An outcome that waits for a locked row keeps its slot only if a crash could not retry it.
+        spare = sum(claim.may_retry for claim in self._unrecorded) if self._is_careful else 0
+        return max(board.slots - held + spare, 0), room
+
+    def _record_carefully(self) -> None:
+        if self._unrecorded:
+            done = recording.record(self._using, self._unrecorded)
+            self._unrecorded = done.locked
+            self._reporter.outcomes(done.saved)
+            self._reporter.lost(done.lost)
+            self._settle(done.saved + done.lost, done.is_awaited)
+        self._is_careful = bool(self._unrecorded)
+
+    def _settle_successes(self, claims: list[Claim], recorded: Recorded) -> None:
+        self._reporter.successes(claims)
+        self._settle(claims, recorded.is_awaited)
+        successes.announce_all(self._using, claims)
+
+    def _settle(self, claims: list[Claim], is_awaited: bool) -> None:
+        self._slots.forget(claims)
+        self._held.difference_update([(claim.id, claim.token) for claim in claims])
+        if is_awaited:
+            self._promote_by = min(self._promote_by, time.monotonic() + PROMOTE_EVERY)
+        for claim in claims:
+            if claim.frees:
+                self._to_wake.update(claim.frees)
+
+    def _save_progress(self, now: float) -> None:
+        reports = self._claimant.tether.progress
+        progress = {key: reports.pop(key) for key in list(reports)}
+        self._next_progress = now + FLUSH_EVERY
+        try:
+            recording.save_progress(self._using, progress)
+        except BaseException:
+            for key, report in progress.items():
+                reports.setdefault(key, report)
+            raise
+
+    def _hand_back_strays(self, now: float) -> None:
+        """A claim whose reply was lost can commit at any later time, even after we reconnect."""
+        claimant, held = self._claimant, [pk for pk, _ in self._held]
+        strays = leases.held_by(
+            self._using, self._handlers, claimant.processor, [claimant.worker], held
+        )
+        if strays:
+            recording.record(self._using, strays, revoke=True)
+        self._next_sweep = now + (FLUSH_EVERY if strays else conf().lease.total_seconds() / 6)
+
+    def _next_wait(self) -> float:
+        now, board = time.monotonic(), self._board
+        has_backlog = bool(self._courier.backlog)
+        board.busy = bool(self._held) or has_backlog or self._promote_by < inf
+        if not self._held and (board.draining or self._jobs_left <= 0):
+            self._reporter.flush(at_once=True)
+            board.draining = board.done = True
+            self.done.set()
+        waits = [self._reporter.flush(), self._next_sweep - now, self._promote_by - now, 1]
+        if self._unrecorded or self._slots.has_queue() or self._slots.finished or has_backlog:
+            waits.append(FLUSH_EVERY)
+        if self._claimant.tether.progress:
+            waits.append(self._next_progress - now)
+        if self._capacity(0, now)[0]:
+            waits.append(self._lanes.wait())
+        return min(waits)

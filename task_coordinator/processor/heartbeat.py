@@ -1,0 +1,59 @@
+"""Renews the processor's lease, and tells its workers how long they may rely on it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from math import inf
+
+from django.db import connections
+
+from task_coordinator.conf import conf
+from task_coordinator.processor.board import GRACE, Board
+from task_coordinator.processor.loop import Chore
+from task_coordinator.store import leases
+
+
+class Heartbeat(Chore):
+    def __init__(
+        self, using: str, profile: leases.Profile, on_beat: Callable[[bool], None]
+    ) -> None:
+        self._using, self._profile, self._on_beat = using, profile, on_beat
+        self._lease = conf().lease.total_seconds()
+        self._grace = min(GRACE, self._lease / 5)
+        self._good_since = self._good_until = self._lapsed_at = 0.0
+        self._judge_from = 0.0
+
+    @property
+    def may_judge(self) -> bool:
+        """What kept us from the database may have kept the others, who get a lease to come back."""
+        return self._judge_from <= time.monotonic() < self._good_until
+
+    def publish(self, board: Board) -> None:
+        # In this order, a reader never takes a claim from before a lapse for a good one.
+        board.lease_grace, board.lapsed_at = self._grace, self._lapsed_at
+        board.good_since = self._good_since
+        board.good_until = self._good_until
+
+    def on_error(self) -> None:
+        if self._good_until:
+            self._judge_from = inf
+
+    def step(self) -> float:
+        # Counted from the sending, as the database may have started the lease at any time since.
+        sent = time.monotonic()
+        if self._good_until < inf:
+            leases.renew(self._using, self._profile)
+        now = time.monotonic()
+        has_lapsed = now >= self._good_until
+        if self._judge_from == inf or (has_lapsed and self._good_until):
+            self._judge_from = now + self._lease
+        if has_lapsed:
+            self._lapsed_at, self._good_since = self._good_until, now
+        if connections[self._using].vendor == "sqlite":
+            self._good_until = inf  # There a lease lasts as long as its process.
+        else:
+            # Jobs are interrupted at this time, and are dead shortly before the lease ends.
+            self._good_until = sent + self._lease * 0.95 - self._grace
+        self._on_beat(has_lapsed)
+        return self._lease / 6 - (now - sent)

@@ -1,0 +1,139 @@
+"""Decides which method a worker claims next, how many of its jobs, and from where in the index."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from math import ceil, inf
+
+from task_coordinator.conf import conf
+from task_coordinator.processor.board import MOST_AHEAD
+from task_coordinator.registry import Handler
+from task_coordinator.store import claiming, wakeups
+from task_coordinator.store.claiming import Position, Request, Round
+from task_coordinator.store.claims import Claim
+
+#: Seconds of measured work that a slot may have claimed ahead.
+AHEAD = 0.02
+#: While there is work, how often to start over, for jobs that committed behind our position.
+RESCAN = 0.1
+
+
+@dataclass(slots=True)
+class Lane:
+    handler: Handler
+    last_turn: int = 0
+    #: The seconds that a job has taken of late.
+    pace: float = inf
+    #: Grows with each full batch, so that a claim never locks many more jobs than it takes.
+    reach: int = 16
+    rests_until: float = 0
+
+
+class Lanes:
+    def __init__(self, using: str, handlers: Mapping[str, Handler], slots: int) -> None:
+        self._using, self._slots = using, slots
+        self._lanes = {method: Lane(handler) for method, handler in handlers.items()}
+        #: The methods that are thought to have ready jobs. None of them ranks before its position.
+        self._positions: dict[str, Position] = {}
+        self._stale: set[str] = set()
+        self._turns = count(1)
+        self._next_rescan = self._no_survey_before = 0.0
+
+    def hear(self, topics: set[str]) -> None:
+        if wakeups.EVERYTHING in topics:
+            self._next_rescan = 0
+        self._stale |= topics & self._lanes.keys()
+
+    def choose(self, free: int, room: int) -> Request | None:
+        """The next claim for `free` slots, of at most `room` jobs."""
+        now = time.monotonic()
+        self._survey(now)
+        lanes, positions = self._lanes, self._positions
+        waiting = [m for m in positions if lanes[m].rests_until <= now]
+        if not waiting:
+            return None
+        method, worst_rank, peers = waiting[0], claiming.LAST_RANK, 1
+        if len(waiting) > 1:
+            order = sorted([(positions[m].rank, lanes[m].last_turn, m) for m in waiting])
+            method, worst_rank = order[0][2], order[1][0]
+            peers = sum(rank == order[0][0] for rank, _, _ in order)
+        lane = lanes[method]
+        lane.last_turn = next(self._turns)
+        if lane.pace > AHEAD / 4:
+            free = ceil(free / peers)  # Slow jobs of one method must not take every free slot.
+        ahead = 0
+        if lane.handler.claims_ahead and lane.pace <= AHEAD:
+            ahead = min(int(self._slots * AHEAD / lane.pace), lane.reach, MOST_AHEAD)
+        most = min(free + ahead, room)
+        return Request(lane.handler, min(free, most), most, positions[method], worst_rank)
+
+    def update(self, request: Request, done: Round) -> None:
+        method = request.handler.method
+        lane = self._lanes[method]
+        if done.claims:
+            self._next_rescan = min(self._next_rescan, time.monotonic() + RESCAN)
+        if request.most > request.free:
+            lane.reach = 8 * len(done.claims) if len(done.claims) > request.free else 1
+        if done.retry_in is not None:
+            lane.rests_until = time.monotonic() + done.retry_in
+            self._positions[method] = done.position or request.position
+        elif done.position:
+            self._positions[method] = done.position
+        else:
+            del self._positions[method]
+            if request.worst_rank != claiming.LAST_RANK:
+                self._stale.add(method)  # It may have jobs of lower priority.
+
+    def measure(self, claims: Sequence[Claim]) -> None:
+        """Learns from finished jobs. Those of one round are nearly always of one method."""
+        start = 0
+        for end in range(1, len(claims) + 1):
+            if end == len(claims) or claims[end].handler is not claims[start].handler:
+                lane = self._lanes[claims[start].handler.method]
+                spent = sum([claim.ended - claim.started for claim in claims[start:end]])
+                pace = max(spent / (end - start), 1e-6)
+                # A slowdown counts at once, and is forgotten by halves.
+                lane.pace = pace if lane.pace == inf else max(pace, (pace + lane.pace) / 2)
+                if lane.rests_until == inf:
+                    lane.rests_until = 0
+                start = end
+
+    def slow_down(self, handed_back: Iterable[Claim]) -> None:
+        for method in {claim.handler.method for claim in handed_back}:
+            self._lanes[method].pace, self._lanes[method].reach = inf, 1
+
+    def wait(self) -> float:
+        """The seconds until `choose` may find something, without a wake-up."""
+        times = [self._lanes[method].rests_until for method in self._positions]
+        return min([self._next_rescan, *times, 0 if self._may_survey() else inf]) - time.monotonic()
+
+    def _may_survey(self) -> bool:
+        """With many dead rows a survey is slow, and must leave time for the known jobs."""
+        now = time.monotonic()
+        return bool(self._stale) and (now >= self._no_survey_before or not self._has_work(now))
+
+    def _has_work(self, now: float) -> bool:
+        return any(self._lanes[method].rests_until <= now for method in self._positions)
+
+    def _survey(self, now: float) -> None:
+        is_rescan = now >= self._next_rescan
+        if is_rescan:
+            self._stale = set(self._lanes)
+        if self._may_survey():
+            methods = self._stale
+            if len(methods) == 1 and not is_rescan and not self._positions:
+                found = dict.fromkeys(methods, claiming.START)  # With no rival, just claim.
+            else:
+                found = claiming.heads(self._using, methods)
+            self._stale = set()
+            self._no_survey_before = now + 10 * (time.monotonic() - now)
+            for method in methods:
+                self._positions.pop(method, None)
+                if self._lanes[method].rests_until == inf:
+                    self._lanes[method].rests_until = 0
+            self._positions |= found
+        if is_rescan:
+            self._next_rescan = now + conf().poll_interval.total_seconds()

@@ -1,0 +1,41 @@
+"""Prunes finished jobs, a batch at a step."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterator
+
+from django.db import Error
+
+from task_coordinator.conf import conf
+from task_coordinator.processor.loop import Chore
+from task_coordinator.store import retention
+
+logger = logging.getLogger("task_coordinator")
+
+
+class Pruner(Chore):
+    def __init__(self, using: str) -> None:
+        self._using = using
+        self._sweep: Iterator[int] | None = None
+
+    def hear(self, topics: set[str]) -> bool:
+        return False
+
+    def on_error(self) -> None:
+        self._sweep = None
+
+    def step(self) -> float:
+        began = time.monotonic()
+        self._sweep = self._sweep or retention.prune(self._using)
+        try:
+            if next(self._sweep, None) is not None:
+                return time.monotonic() - began  # It rests for as long as it worked.
+        except Error:
+            raise
+        except Exception:
+            logger.exception("A receiver of Django's delete signals stopped the pruning")
+        self._sweep = None
+        kept = [span.total_seconds() for span in conf().retention.values() if span is not None]
+        return max(min([5 * conf().lease.total_seconds(), *kept]), 1)

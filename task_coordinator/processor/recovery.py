@@ -1,0 +1,106 @@
+"""Records the jobs of workers and processors that have died."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from task_coordinator import registry
+from task_coordinator.conf import conf
+from task_coordinator.execution import outcomes
+from task_coordinator.processor import stops
+from task_coordinator.processor.board import Reason
+from task_coordinator.processor.logs import Reporter
+from task_coordinator.processor.loop import Chore
+from task_coordinator.store import leases, recording
+from task_coordinator.store.claims import Claim, Outcome
+
+DEATH = ":death"
+
+
+@dataclass
+class Remains:
+    """What the board of a worker that has ended says about its jobs."""
+
+    worker: int
+    #: The outcome of each job that had started, unless `reasons` says why it was stopped.
+    outcome: Outcome
+    started: set[int]
+    reasons: Mapping[int, Reason] = field(default_factory=dict)
+    since: float = field(default_factory=time.monotonic)
+
+
+class Undertaker(Chore):
+    """For this processor's own workers, of whose death it is certain."""
+
+    topic = DEATH
+
+    def __init__(self, using: str, processor: int) -> None:
+        self._using, self._processor = using, processor
+        self._remains: dict[int, Remains] = {}
+
+    def receive(self, remains: Remains) -> None:
+        self._remains[remains.worker] = remains
+
+    def step(self) -> float:
+        dead = dict(self._remains)
+        claims = (
+            leases.held_by(self._using, registry.known(), self._processor, dead) if dead else []
+        )
+        for claim in claims:
+            remains = dead[claim.job.worker or 0]
+            if reason := remains.reasons.get(claim.id):
+                stop = stops.stopped(reason, claim.timeout)
+                error = f"{stop.error} It did not stop, so its process was killed."
+                outcomes.conclude(claim, replace(stop, error=error))
+            elif claim.id in remains.started:
+                outcomes.conclude(claim, remains.outcome)
+        if claims:
+            return 0 if _record(self._using, claims) else 0.05
+        # A dead worker's last claim can commit late, so it is looked for a while longer.
+        for worker, remains in dead.items():
+            remains.started, remains.reasons = set(), {}
+            if time.monotonic() > remains.since + 5 * conf().lease.total_seconds():
+                del self._remains[worker]
+        return 1
+
+    def finish(self) -> None:
+        while self.step() == 0:
+            pass
+        leases.give_back(self._using, self._processor)
+        self.step()  # No claim gets through without the lease, so this look is the last needed.
+
+
+class Recovery(Chore):
+    """For other processors, whose leases have run out."""
+
+    def __init__(self, using: str, may_judge: Callable[[], bool]) -> None:
+        self._using, self._may_judge = using, may_judge
+        self._next_search = 0.0
+        self.has_caught_up = False
+
+    def hear(self, topics: set[str]) -> bool:
+        return False
+
+    def step(self) -> float:
+        lease = conf().lease.total_seconds()
+        if not self._may_judge():
+            return min(0.05 if not self.has_caught_up else 1, lease / 12)
+        # A job can also bear the name of a processor whose row is gone.
+        if time.monotonic() >= self._next_search or leases.any_expired(self._using):
+            claims = leases.orphans(self._using, registry.known())
+            for claim in claims:
+                outcomes.conclude(claim, stops.PROCESSOR_LOST)
+            if claims and self._may_judge() and _record(self._using, claims):
+                return 0
+            leases.forget_expired(self._using)
+            self._next_search = time.monotonic() + lease
+        self.has_caught_up = True
+        return min(1, max(lease / 12, 0.1))
+
+
+def _record(using: str, claims: Sequence[Claim]) -> bool:
+    saved = recording.record(using, claims, revoke=True).saved
+    Reporter().outcomes(saved)
+    return bool(saved)

@@ -1,0 +1,197 @@
+"""What fills a slot: a thread for sync handlers, or a chain of tasks for async ones."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import ctypes
+import logging
+import signal
+import threading
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
+
+from task_coordinator.exceptions import Interrupted
+from task_coordinator.execution import attempts
+from task_coordinator.execution.hygiene import Connections, clean_context
+from task_coordinator.store.claims import Claim, Outcome
+
+if TYPE_CHECKING:
+    from task_coordinator.processor.slots import Crew
+
+logger = logging.getLogger("task_coordinator")
+
+#: Interrupts the main thread, even in a sleep or a read.
+INTERRUPT = signal.SIGUSR2
+
+
+class Runner(attempts.Guard):
+    def __init__(self, crew: Crew) -> None:
+        super().__init__()
+        self.crew = crew
+        self.slot = -1
+        self.claim: Claim | None = None
+        self.connections: Connections | None = None
+        #: Its job was recorded without it, and its slot given to another.
+        self.is_abandoned = False
+
+    def wake(self) -> None:
+        """Starts taking jobs from its crew's queue, in the slot that it was given."""
+        raise NotImplementedError
+
+    def dismiss(self) -> None:
+        raise NotImplementedError
+
+    def stop(self, claim: Claim, outcome: Outcome) -> None:
+        """Interrupts the claim's handler, once."""
+        with self.lock:
+            if claim.stop is not None:
+                return
+            claim.stop = outcome
+            if self.armed is not claim:
+                return
+            if task := self.task:
+                with suppress(RuntimeError):  # Its loop has just ended.
+                    task.get_loop().call_soon_threadsafe(self._cancel, task)
+            else:
+                self._interrupt_thread()
+        if self.connections:
+            threading.Thread(target=self.connections.cancel_queries, daemon=True).start()
+
+    def _cancel(self, task: asyncio.Task[object]) -> None:
+        if self.task is task:
+            task.cancel()
+
+    def _interrupt_thread(self) -> None:
+        pass
+
+    def _tidy(self, claim: Claim) -> None:
+        # A stop can land anywhere, and its query cancellation can come late.
+        is_stopped = claim.stop is not None
+        if self.connections and self.connections.tidy(is_stopped) and not is_stopped:
+            logger.warning("%s left a transaction open, which was rolled back", claim.job)
+
+
+class ThreadRunner(Runner):
+    def __init__(self, crew: Crew) -> None:
+        super().__init__(crew)
+        self._gate = threading.Lock()
+        self._gate.acquire()
+        self._is_dismissed = False
+        self._ident = 0
+
+    def start(self) -> None:
+        threading.Thread(target=self.serve, name="coordinator slot", daemon=True).start()
+
+    def wake(self) -> None:
+        self._gate.release()
+
+    def dismiss(self) -> None:
+        self._is_dismissed = True
+        with suppress(RuntimeError):
+            self._gate.release()
+
+    def serve(self) -> None:
+        self._ident = threading.get_ident()
+        context, crew = clean_context(), self.crew
+        connections = self.connections = Connections()
+        try:
+            while not self.is_abandoned and self._gate.acquire() and not self._is_dismissed:
+                crew.is_waking = False
+                while claim := crew.begin(self):
+                    connections.check()
+                    context.copy().run(attempts.run, claim, self)
+                    self._tidy(claim)
+                    crew.end(self, claim)
+        except Exception:
+            crew.mourn()
+        connections.close()
+
+    def _interrupt_thread(self) -> None:
+        interruption = ctypes.py_object(Interrupted)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._ident), interruption)
+
+
+class MainRunner(ThreadRunner):
+    """The main thread of a worker process."""
+
+    _interrupted: Claim | None = None
+
+    def serve(self) -> None:
+        signal.signal(INTERRUPT, self._on_signal)
+        super().serve()
+
+    def _interrupt_thread(self) -> None:
+        signal.pthread_kill(self._ident, INTERRUPT)
+
+    def _on_signal(self, *_: object) -> None:
+        claim = self.armed
+        if claim is None or claim is self._interrupted or self.task:
+            return
+        # The supervisor signals too, for a handler that keeps our other threads from running.
+        claim.stop = claim.stop or self.crew.slots.due_stop(self.slot, claim)
+        if claim.stop is not None:
+            self._interrupted = claim
+            raise Interrupted
+
+
+class TaskRunner(Runner):
+    """Each job is a task with a fresh context. The slot's ORM calls share one thread."""
+
+    def __init__(self, crew: Crew, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(crew)
+        self._loop = loop
+        self._thread_key = ThreadSensitiveContext()  # type: ignore[no-untyped-call]
+        self._context: contextvars.Context | None = None
+        self._current: asyncio.Task[None] | None = None
+
+    def wake(self) -> None:
+        self._loop.call_soon_threadsafe(self._start)
+
+    def dismiss(self) -> None:
+        if executor := SyncToAsync.context_to_thread_executor.pop(self._thread_key, None):
+            if self.connections:
+                executor.submit(self.connections.close)
+            executor.shutdown(wait=not self.is_abandoned)
+
+    def _start(self) -> None:
+        if self._context is None:
+            self._context = clean_context()
+            self._context.run(SyncToAsync.thread_sensitive_context.set, self._thread_key)
+        self.crew.is_waking = False
+        self._take_next(self._context)
+
+    def _take_next(self, context: contextvars.Context) -> None:
+        if claim := self.crew.begin(self):
+            self._current = self._loop.create_task(
+                self._run(claim, context), context=context.copy()
+            )
+
+    async def _run(self, claim: Claim, context: contextvars.Context) -> None:
+        try:
+            if self.connections:
+                self.connections.check()
+            await attempts.arun(claim, self)
+            # This queues behind any call that a cancelled handler left running on that thread.
+            if self._thread_key in SyncToAsync.context_to_thread_executor:
+                await sync_to_async(self._tidy_thread)(claim)
+            self.crew.end(self, claim)
+            self._take_next(context)
+        except Exception:
+            self.crew.mourn()
+
+    def _tidy_thread(self, claim: Claim) -> None:
+        self.connections = self.connections or Connections()
+        self._tidy(claim)
+
+
+def run_event_loop(loop: asyncio.AbstractEventLoop) -> None:
+    asyncio.set_event_loop(loop)
+    while True:
+        # asyncio lets these two out of a task that a handler started. The loop must go on.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+            break
+    loop.close()

@@ -1,0 +1,110 @@
+"""Spawns, watches and replaces worker processes. It runs no handler, so none can stall it."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import time
+from datetime import timedelta
+from itertools import count
+from multiprocessing.connection import wait
+
+from task_coordinator.processor import child, stops
+from task_coordinator.processor.bell import Bell
+from task_coordinator.processor.upkeep import Upkeep
+from task_coordinator.processor.worker_process import WorkerProcess
+
+logger = logging.getLogger("task_coordinator")
+
+
+class Supervisor:
+    def __init__(
+        self,
+        orders: child.Orders,
+        upkeep: Upkeep,
+        processes: int,
+        shutdown_timeout: timedelta | None,
+        burst: bool,
+    ) -> None:
+        self._orders, self._upkeep, self._processes = orders, upkeep, processes
+        self._shutdown_timeout = shutdown_timeout
+        self._look_every = 0.03 if burst else 0.25
+        self._workers: list[WorkerProcess] = []
+        self._numbers = count(1)
+        self._bell = Bell()
+        self._signals = 0
+        self._is_stopping = False
+        self._abort_at = 0.0
+        self._failure: str | None = None
+
+    def run(self) -> str | None:
+        """Serves until it is told to stop. Returns what went wrong, if anything did."""
+        before = {number: signal.signal(number, self._on_signal) for number in child.STOP_SIGNALS}
+        self._upkeep.start()
+        try:
+            while True:
+                self._reap()
+                self._heed_stops()
+                if self._is_stopping and not self._workers:
+                    return self._failure
+                self._spawn()
+                self._sleep(self._watch())
+        finally:
+            for worker in self._workers:
+                worker.kill()
+                worker.process.join()
+                self._upkeep.bury(worker.remains())
+            self._upkeep.stop()
+            for number, handler in before.items():
+                signal.signal(number, handler)
+            self._bell.close()
+
+    def _on_signal(self, *_: object) -> None:
+        self._signals += 1
+        self._bell.ring()
+
+    def _heed_stops(self) -> None:
+        now = time.monotonic()
+        if self._upkeep.has_died:
+            self._failure = "One of the processor's loops has died. The log has the cause."
+        if not self._is_stopping and (
+            self._signals or self._failure or self._upkeep.burst.has_come
+        ):
+            self._is_stopping = True
+            self._upkeep.wind_down()
+            if self._shutdown_timeout is not None:
+                self._abort_at = now + self._shutdown_timeout.total_seconds()
+            if self._signals:
+                logger.info("Stopping once the running jobs end. A second signal stops them too.")
+        if self._signals > 1:
+            self._abort_at = min(self._abort_at or now, now)
+        for worker in self._workers if self._is_stopping else ():
+            worker.board.abort_at = self._abort_at
+            if not worker.board.stopping:
+                worker.board.stopping = True
+                worker.drain()
+
+    def _spawn(self) -> None:
+        serving = sum(not worker.board.draining for worker in self._workers)
+        for _ in range(0 if self._is_stopping else self._processes - serving):
+            self._workers.append(WorkerProcess(self._orders, self._upkeep, next(self._numbers)))
+
+    def _reap(self) -> None:
+        for worker in [worker for worker in self._workers if not worker.process.is_alive()]:
+            self._workers.remove(worker)
+            code = worker.process.exitcode or 0
+            if code > 0 and not worker.board.booted:
+                self._failure = "A worker could not start. Mend the error above, and start again."
+            elif not worker.board.done and not worker.was_killed:
+                logger.error("Worker process %d %s", worker.pid, stops.describe_exit(code))
+            self._upkeep.bury(worker.remains())
+
+    def _watch(self) -> float:
+        self._upkeep.watch()
+        now = time.monotonic()
+        return min([now + self._look_every, *(worker.watch(now) for worker in self._workers)])
+
+    def _sleep(self, until: float) -> None:
+        sentinels = [worker.process.sentinel for worker in self._workers]
+        wait([self._bell.fileno(), *sentinels], max(until - time.monotonic(), 0))
+        self._bell.wait(0)

@@ -1,0 +1,75 @@
+"""The chores that sleep until a time in the database: promoting jobs, and ticking schedules."""
+
+from __future__ import annotations
+
+import time
+from math import inf
+
+from task_coordinator import definitions
+from task_coordinator.conf import conf
+from task_coordinator.processor.loop import Chore
+from task_coordinator.store import clock, promoter, schedules, ticks, wakeups
+
+
+class Promoter(Chore):
+    topic = wakeups.PROMOTE
+
+    def __init__(self, using: str) -> None:
+        self._using = using
+        self._rests_until = 0.0
+
+    def step(self) -> float:
+        began = time.monotonic()
+        if began < self._rests_until:
+            return self._rests_until - began
+        outlook = promoter.look(self._using)
+        wait = outlook.seconds_until_work
+        if wait <= 0:
+            wait = 0 if promoter.advance(self._using, outlook) else _when_locked(-wait)
+        else:
+            # A stream of wake-ups must not keep it looking for nothing all the time.
+            self._rests_until = began + min(wait, 0.004)
+        return min(wait, conf().poll_interval.total_seconds())
+
+
+class Ticker(Chore):
+    topic = wakeups.TICK
+
+    def __init__(self, using: str, processor: int, only_once: bool) -> None:
+        self._using, self._processor, self._only_once = using, processor, only_once
+        self._ignored: set[int] = set()
+        self._next_review: float | None = None
+        self.has_caught_up = False
+
+    def retire(self) -> None:
+        self._only_once = self.has_caught_up = True
+
+    def step(self) -> float:
+        if self._only_once and self.has_caught_up:
+            return inf
+        self._review()
+        wait, instant = inf, ticks.next_tick(self._using, self._ignored)
+        if instant is not None:
+            now = clock.now(self._using)
+            wait = (instant - now).total_seconds()
+            if wait <= 0:
+                if ticks.tick(self._using, now, self._ignored):
+                    return 0
+                wait = _when_locked(-wait)
+        self.has_caught_up = True
+        return min(wait, conf().poll_interval.total_seconds())
+
+    def _review(self) -> None:
+        if self._next_review is None:
+            schedules.save(self._using, [*definitions.declared().values()], self._processor)
+        elif time.monotonic() >= self._next_review:
+            schedules.adopt(self._using, self._processor)
+            self._ignored.clear()  # They may have been mended, or changed to a method we know.
+        else:
+            return
+        self._next_review = time.monotonic() + conf().lease.total_seconds()
+
+
+def _when_locked(overdue: float) -> float:
+    """How soon to try again for work that is due, but that someone else has locked."""
+    return min(max(overdue / 2, 0.01), 0.1)

@@ -1,0 +1,203 @@
+"""Adds jobs and schedules: everything is validated before the first statement is sent."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, timedelta
+from typing import Any, TypeAlias, TypedDict, Unpack
+from uuid import UUID
+
+from asgiref.sync import sync_to_async
+from django.core.exceptions import ValidationError
+from django.db import router
+from django.db.models import QuerySet
+
+from task_coordinator import definitions, options, payloads, registry
+from task_coordinator.conf import conf, parse_alias
+from task_coordinator.durations import NO_LIMIT, Duration, parse_duration, parse_positive_duration
+from task_coordinator.exceptions import InvalidParams, InvalidValue
+from task_coordinator.models import IntervalLock, Job
+from task_coordinator.options import argument, optional
+from task_coordinator.spelling import quote, suggest
+from task_coordinator.store import adding, clock, limits, schedules
+
+Params: TypeAlias = dict[str, Any]
+Key: TypeAlias = str | int | UUID | Callable[[Params], str | int | UUID | None] | None
+RunAt: TypeAlias = datetime | Callable[[Params], datetime | None] | None
+Parents: TypeAlias = Job | int | Iterable[Job | int] | None
+
+_NOW = timedelta(0)
+_KEYS = ("idempotency_key", "dedupe_key", "serial_key")
+
+
+class JobOptions(TypedDict, total=False):
+    delay: Duration | Callable[[Params], Duration | None] | None
+    priority: int | None
+    timeout: Duration | None
+    expires: Duration | None
+    idempotency_key: Key
+    dedupe_key: Key
+    serial_key: Key
+    after: Parents
+    after_finished: Parents
+
+
+class Scheduler:
+    """Schedules on the database `using`, or else on the one that the routers write jobs to."""
+
+    def __init__(self, using: str | None = None) -> None:
+        self.using = argument("using", optional(parse_alias), using)
+
+    @property
+    def database(self) -> str:
+        return self.using or router.db_for_write(Job)
+
+    def schedule(
+        self,
+        method: str,
+        params: Params | None = None,
+        run_at: datetime | None = None,
+        **keywords: Unpack[JobOptions],
+    ) -> Job:
+        """Adds a job, as part of the current transaction if there is one."""
+        handler = registry.declared(method)
+        encoded = payloads.encode_params(params, conf().max_payload_bytes)
+        return self._add(handler, [params], [encoded], run_at, keywords)[0]
+
+    async def aschedule(
+        self,
+        method: str,
+        params: Params | None = None,
+        run_at: datetime | None = None,
+        **keywords: Unpack[JobOptions],
+    ) -> Job:
+        return await sync_to_async(self.schedule)(method, params, run_at, **keywords)
+
+    def schedule_many(
+        self,
+        method: str,
+        params: Iterable[Params | None],
+        run_at: RunAt = None,
+        **keywords: Unpack[JobOptions],
+    ) -> list[Job]:
+        """Adds a job for each params, or none at all. A key or a time may be a function of them."""
+        handler = registry.declared(method)
+        if isinstance(params, Mapping | str) or not isinstance(params, Iterable):
+            raise InvalidParams("schedule_many() takes an iterable of params, one dict a job.")
+        limit, encode = conf().max_payload_bytes, payloads.encode_params
+        encoded: list[payloads.Encoded] = []
+        try:
+            # Encoded as they come, as a generator may reuse one dict.
+            for item in params:
+                encoded.append(encode(item, limit))
+        except InvalidParams as error:
+            raise InvalidParams(f"Item {len(encoded)}: {error}") from None
+        originals = params if isinstance(params, list | tuple) else None
+        if originals is None and any(map(callable, (run_at, *keywords.values()))):
+            originals = [json.loads(text) for text in encoded]
+        return self._add(handler, originals or (), encoded, run_at, keywords)
+
+    def every(
+        self, name: str, method: str | None = None, params: Params | None = None, **rule: Any
+    ) -> IntervalLock:
+        """Creates or updates a schedule. It takes the options of an entry in JOB_SCHEDULES."""
+        definition = definitions.validate(name, {"method": method, "params": params, **rule})
+        if name in definitions.entries():
+            raise ValidationError(f"Schedule {quote(name)} is in JOB_SCHEDULES. Change it there.")
+        using = self.database
+        schedules.save(using, [definition])
+        return IntervalLock.objects.using(using).get(name=name).pin()
+
+    def pause(self, method: str) -> None:
+        """No processor claims a job of the method until it is resumed. Running jobs go on."""
+        limits.pause(
+            self.database, method if method in registry.known() else registry.require(method)
+        )
+
+    def resume(self, method: str) -> None:
+        if not limits.resume(self.database, method) and method not in registry.known():
+            registry.require(method)
+
+    def _add(
+        self,
+        handler: registry.Handler,
+        params: Iterable[Params | None],
+        encoded: list[payloads.Encoded],
+        run_at: RunAt,
+        keywords: Mapping[str, Any],
+    ) -> list[Job]:
+        using = self.database
+        new = adding.NewJobs(handler.method, encoded, _NOW, handler.priority, None, handler.expires)
+        if keywords or run_at is not None:
+            _apply(new, {"run_at": run_at, **keywords}, params, using)
+        return adding.add(using, new)
+
+
+def _apply(
+    new: adding.NewJobs, keywords: Mapping[str, Any], params: Iterable[Params | None], using: str
+) -> None:
+    for name in keywords:
+        if name != "run_at" and name not in JobOptions.__annotations__:
+            hint = suggest(name, ("run_at", *JobOptions.__annotations__))
+            raise TypeError(f"Unknown keyword {quote(name)}. {hint}")
+
+    def per_job(name: str, parser: options.Parser, default: Any = None) -> Any:
+        def parse(value: object) -> Any:
+            return default if value is None else argument(name, parser, value)
+
+        value = keywords.get(name)
+        return [parse(value(item or {})) for item in params] if callable(value) else parse(value)
+
+    if keywords["run_at"] is None:
+        new.due = per_job("delay", parse_duration, _NOW)
+    elif keywords.get("delay") is None:
+        new.due = per_job("run_at", clock.parse_instant, _NOW)
+    else:
+        raise InvalidValue("Give run_at or delay, not both.")
+    if keywords.get("priority") is not None:
+        new.priority = argument("priority", options.parse_priority, keywords["priority"])
+    limit = optional(parse_positive_duration)
+    if "timeout" in keywords:
+        new.timeout = argument("timeout", limit, keywords["timeout"]) or NO_LIMIT
+    if "expires" in keywords:
+        new.expires = argument("expires", limit, keywords["expires"])
+    new.idempotency_key, new.dedupe_key, new.serial_key = (
+        per_job(name, options.parse_key) for name in _KEYS
+    )
+    new.parents = {
+        pk: name == "after"
+        for name in ("after_finished", "after")
+        for pk in _parent_ids(name, keywords.get(name), using)
+    }
+    if new.parents and new.dedupe_key:
+        raise InvalidValue(
+            "dedupe_key cannot go with after or after_finished: the job that already has the key"
+            " would not wait for them."
+        )
+
+
+def _parent_ids(name: str, parents: Any, using: str) -> list[int]:
+    if parents is None:
+        return []
+    if isinstance(parents, QuerySet) and parents.model is Job:
+        parents = parents if parents._db else parents.using(using)  # type: ignore[attr-defined]
+        if parents.db != using:
+            raise InvalidValue(f"{name}: the jobs are not in the database {quote(using)}.")
+        return list(parents.values_list("pk", flat=True))
+    ids = []
+    for parent in (
+        parents if isinstance(parents, Iterable) and type(parents) is not str else [parents]
+    ):
+        if isinstance(parent, Job) and parent.database != using:
+            raise InvalidValue(f"{name}: job {parent.pk} is not in the database {quote(using)}.")
+        pk = parent.pk if isinstance(parent, Job) else parent
+        ids.append(argument(f"{name} takes jobs or their ids", options.integer(1, 2**63 - 1), pk))
+    return ids
+
+
+_default = Scheduler()
+schedule = _default.schedule
+aschedule = _default.aschedule
+schedule_many = _default.schedule_many
+every = _default.every

@@ -1,0 +1,41 @@
+"""Signals, each sent with `job=`. A receiver that raises is logged and changes nothing."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from django.dispatch import Signal
+
+if TYPE_CHECKING:
+    from task_coordinator.models import Job
+
+__all__ = ["job_finished", "job_started", "job_timed_out", "possible_overrun"]
+
+logger = logging.getLogger("task_coordinator")
+
+#: An attempt is about to call its handler.
+job_started = Signal()
+#: The job has reached its final status.
+job_finished = Signal()
+#: An attempt has timed out. `job.status` tells whether another will follow.
+job_timed_out = Signal()
+#: The job starts in the place of a run that nobody could stop.
+possible_overrun = Signal()
+
+
+def send(signal: Signal, job: Job) -> None:
+    try:
+        _log_failures(signal.send_robust(type(job), job=job), job)
+    except SystemExit:
+        logger.exception("A signal receiver tried to exit for %s", job)
+
+
+async def asend(signal: Signal, job: Job) -> None:
+    _log_failures(await signal.asend_robust(type(job), job=job), job)
+
+
+def _log_failures(responses: list[tuple[Any, Any]], job: Job) -> None:
+    for receiver, response in responses:
+        if isinstance(response, Exception):
+            logger.error("The signal receiver %r raised for %s", receiver, job, exc_info=response)

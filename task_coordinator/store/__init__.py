@@ -1,0 +1,1 @@
+"""Every change to stored state, and all SQL. `transitions` is the state machine."""

@@ -1,0 +1,134 @@
+"""Adds jobs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, TypeAlias
+
+from django.db import connections
+
+from task_coordinator.conf import conf
+from task_coordinator.exceptions import InvalidValue
+from task_coordinator.payloads import Encoded
+from task_coordinator.store import clock, dependencies, keys, sql, tables, transitions, wakeups
+from task_coordinator.store.rows import Rows, build_jobs, derive
+
+#: A time, or a delay from the database's present.
+Due: TypeAlias = datetime | timedelta
+Key: TypeAlias = str | list[str | None] | None
+
+_DUE = f"COALESCE(%(run_at)s::timestamptz, {sql.POSTGRESQL.now} + %(delay)s::interval)"
+# The commonest call, in one round trip.
+_ADD_ONE = f"""
+    INSERT INTO {tables.JOB} (method, params, priority, timeout, created_at, run_at, status)
+    VALUES (%(method)s, %(params)s::jsonb, %(priority)s, %(timeout)s::interval,
+        {sql.POSTGRESQL.now}, {_DUE}, {transitions.add_sql(f"{_DUE} > {sql.POSTGRESQL.now}")})
+    RETURNING id, status, created_at, run_at"""
+_RESERVE = {
+    sql.POSTGRESQL: f"""
+        SELECT {sql.POSTGRESQL.now}, string_agg(
+            nextval((SELECT pg_get_serial_sequence('{tables.JOB}', 'id')::regclass))::text, ' ')
+        FROM generate_series(1, %(count)s::integer)""",
+    sql.SQLITE: f"""
+        SELECT %(now)s, COALESCE(max(seq), 0) FROM sqlite_sequence WHERE name = '{tables.JOB}'""",
+}
+
+
+@dataclass(slots=True)
+class NewJobs:
+    """Jobs of one method, already validated. A list holds a value for each job."""
+
+    method: str
+    params: list[Encoded]
+    due: Due | list[Due]
+    priority: int
+    timeout: timedelta | None
+    expires: timedelta | None
+    idempotency_key: Key = None
+    dedupe_key: Key = None
+    serial_key: Key = None
+    #: The ids of the jobs to wait for, and whether each must succeed.
+    parents: dict[int, bool] | None = None
+
+
+def add(using: str, new: NewJobs) -> list[tables.Job]:
+    if not new.params:
+        return []
+    connection = connections[using]
+    is_keyed = new.idempotency_key or new.dedupe_key
+    is_plain = not (is_keyed or new.serial_key or new.parents or new.expires)
+    if is_plain and len(new.params) == 1 and connection.vendor == "postgresql":
+        return _add_one(connection, new)
+    with sql.writing(using):
+        needs, missing = dependencies.hold_parents(using, new.parents or {})
+        if not missing:
+            rows = _rows(using, new, has_needs=any(need != "met" for need in needs.values()))
+            if is_keyed:
+                jobs, added = keys.add(using, rows)
+            else:
+                rows.insert(using, tables.Job)
+                jobs, added = rows.as_jobs(using), rows.each("id")
+            dependencies.add(using, added, new.parents or {}, needs)
+            statuses = set(rows.each("status"))
+            wakeups.send(connection, *{_topic(status, new.method) for status in statuses})
+            return jobs
+    # Raised outside the block, so that the caller's transaction stays usable.
+    raise InvalidValue(
+        f"There is no job {missing[0]} to wait for in the database {using!r}."
+        " It may have been pruned or deleted."
+    )
+
+
+def reserve(using: str, count: int) -> tuple[datetime, list[int]]:
+    """The present, and ascending ids for new jobs, since COPY returns none."""
+    connection = connections[using]
+    [(now, ids)] = sql.run(connection, _RESERVE[sql.dialect(connection)], {"count": count})
+    reserved = map(int, ids.split()) if isinstance(ids, str) else range(ids + 1, ids + 1 + count)
+    return clock.from_database(now), list(reserved)
+
+
+def _rows(using: str, new: NewJobs, has_needs: bool) -> Rows:
+    now, ids = reserve(using, len(new.params))
+    run_at = derive(lambda due: now + due if isinstance(due, timedelta) else due, new.due)
+    status = derive(transitions.add, run_at, new.serial_key, has_needs, now)
+    in_line = new.serial_key and not has_needs
+    return Rows(
+        len(ids),
+        id=ids,
+        method=new.method,
+        params=new.params,
+        priority=new.priority,
+        timeout=new.timeout,
+        created_at=now,
+        run_at=run_at,
+        status=status,
+        turn=derive(lambda it: "asking" if it == "blocked" else None, status) if in_line else None,
+        expires_at=new.expires and derive(lambda due: due + new.expires, run_at),
+        idempotency_key=new.idempotency_key,
+        dedupe_key=new.dedupe_key,
+        serial_key=new.serial_key,
+    )
+
+
+def _add_one(connection: Any, new: NewJobs) -> list[tables.Job]:
+    due = new.due[0] if isinstance(new.due, list) else new.due
+    run_at, delay = (None, due) if isinstance(due, timedelta) else (due, None)
+    values = {
+        "method": new.method,
+        "params": new.params[0],
+        "priority": new.priority,
+        "timeout": new.timeout,
+    }
+    params = {**values, "run_at": run_at, "delay": delay}
+    [(pk, status, created_at, due_at)] = sql.run(connection, _ADD_ONE, params, prepare=True)
+    # The promoter's next poll comes soon enough for a job that is due after it.
+    if status == "ready" or due_at - created_at < 2 * conf().poll_interval:
+        wakeups.send(connection, _topic(status, new.method))
+    times = [clock.for_users(clock.aware(instant)) for instant in (created_at, due_at)]
+    names = ("id", "status", "created_at", "run_at")
+    return build_jobs(connection.alias, values, names, [(pk, status, *times)])
+
+
+def _topic(status: str, method: str) -> str:
+    return method if status == "ready" else wakeups.PROMOTE

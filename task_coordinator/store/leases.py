@@ -1,0 +1,118 @@
+"""A processor's sign of life, and the running jobs of processors that have lost it."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import psutil
+from django.db import connections
+from django.db.models import DateTimeField, Exists, Func, OuterRef, QuerySet
+from django.db.models.functions import Now
+
+from task_coordinator.conf import conf
+from task_coordinator.registry import Handler
+from task_coordinator.store import clock, sql, tables
+from task_coordinator.store.claims import Claim
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What a processor tells the cluster about itself."""
+
+    methods: list[str]
+    schedules: list[str]
+    slots: int
+    id: int = field(default_factory=lambda: secrets.randbits(52))
+
+
+def renew(using: str, profile: Profile, lease: timedelta | None = None) -> None:
+    lease = lease or conf().lease
+    with sql.writing(using):
+        now = clock.now(using)
+        times = {"heartbeat_at": now, "expires_at": now + lease}
+        if not _all(using).filter(id=profile.id).update(**times):
+            row = tables.Lease(**vars(profile), **times, started_at=now)
+            row.host, row.pid = socket.gethostname(), os.getpid()
+            row.process_started = psutil.Process().create_time() - psutil.boot_time()
+            _all(using).bulk_create([row], ignore_conflicts=True)
+
+
+def give_back(using: str, processor: int) -> None:
+    _all(using).filter(id=processor).delete()
+
+
+def live(using: str) -> QuerySet[tables.Lease]:
+    if connections[using].vendor == "postgresql":
+        return _all(using).filter(expires_at__gt=Now())
+    # One long write blocks every heartbeat on SQLite. It has one host, so we look at the process.
+    rows = _all(using).values_list("id", "pid", "process_started")
+    return _all(using).filter(id__in=[pk for pk, pid, since in rows if _is_running(pid, since)])
+
+
+def any_expired(using: str) -> bool:
+    return _all(using).exclude(id__in=live(using).values("id")).exists()
+
+
+def orphans(using: str, handlers: Mapping[str, Handler]) -> list[Claim]:
+    """A batch of the running jobs, of these methods, whose processor has no live lease."""
+    running = tables.jobs_with_status(using, "running").filter(method__in=[*handlers])
+    running = running.filter(~Exists(live(using).filter(id=OuterRef("processor"))))
+    if connections[using].vendor == "postgresql":
+        # Nobody could renew while the server was down, so all get a lease's time to come back.
+        up_since: Any = Func(function="pg_postmaster_start_time", output_field=DateTimeField())
+        running = running.alias(settled=up_since + conf().lease).filter(settled__lt=Now())
+    return _claims(running, handlers)
+
+
+def held_by(
+    using: str,
+    handlers: Mapping[str, Handler],
+    processor: int,
+    workers: Collection[int],
+    other_than: Collection[int] = (),
+) -> list[Claim]:
+    """A batch of the running jobs that bear the name of these workers."""
+    running = tables.jobs_with_status(using, "running").exclude(id__in=other_than)
+    return _claims(running.filter(processor=processor, worker__in=workers), handlers)
+
+
+def standing(using: str, ids: Collection[int]) -> dict[int, tuple[int | None, bool]]:
+    """For each job: the token of its claim, and whether it is to be cancelled."""
+    rows = tables.jobs(using).filter(id__in=ids).values_list("id", "claim", "cancel_requested")
+    return {pk: (token, is_cancelled) for pk, token, is_cancelled in rows}
+
+
+def forget_expired(using: str) -> None:
+    """Deletes the leases of dead processors, once all their jobs are recovered."""
+    running = tables.jobs_with_status(using, "running").filter(processor=OuterRef("id"))
+    dead = _all(using).exclude(id__in=live(using).values("id")).filter(~Exists(running))
+    if dead.exists():
+        dead.delete()
+
+
+def _claims(running: QuerySet[tables.Job], handlers: Mapping[str, Handler]) -> list[Claim]:
+    now = time.monotonic()
+    # Params are loaded only if a backoff or a receiver reads them.
+    jobs = running.defer("params", "result")[: sql.BATCH]
+    return [Claim(job.pin(), job.claim, handlers[job.method], now) for job in jobs]  # type: ignore[arg-type]
+
+
+def _is_running(pid: int, since: float) -> bool:
+    try:
+        process = psutil.Process(pid)
+        # Counted from boot, so that setting the clock does not make it another process.
+        is_same = abs(process.create_time() - psutil.boot_time() - since) < 2
+        return is_same and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _all(using: str) -> QuerySet[tables.Lease]:
+    return tables.Lease.objects.using(using)

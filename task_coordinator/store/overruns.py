@@ -1,0 +1,43 @@
+"""Remembers the places of runs that nobody could stop, for whatever starts there next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cache
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from task_coordinator.store import sql, tables
+from task_coordinator.store.claims import Claim
+
+
+def leave(using: str, claims: Sequence[Claim], now: datetime) -> None:
+    places = sorted({place for claim in claims for place in _places(claim)})
+    marks = [tables.Overrun(place=place, created_at=now) for place in places]
+    tables.Overrun.objects.using(using).bulk_create(marks, ignore_conflicts=True)
+
+
+def mark(connection: BaseDatabaseWrapper, claims: Sequence[Claim]) -> None:
+    """Sets `overruns` on the first claim in each such place, and forgets the place."""
+    successors = {place: claim for claim in reversed(claims) for place in _places(claim)}
+    params = {"places": sql.array(connection, [*successors])}
+    for (place,) in sql.run(connection, _take_sql(sql.dialect(connection)), params):
+        successors[place].overruns = True
+
+
+def _places(claim: Claim) -> list[str]:
+    job = claim.job
+    places = {
+        "job": claim.id,
+        "schedule": job.interval_lock_id,
+        "serial": job.serial_key,
+        "method": claim.handler.concurrency and claim.handler.method,
+    }
+    return [f"{kind} {name}" for kind, name in places.items() if name]
+
+
+@cache
+def _take_sql(dialect: sql.Dialect) -> str:
+    places = dialect.one_of(f"SELECT value FROM {dialect.each('places', 'text')}")
+    return f"DELETE FROM task_coordinator_overrun WHERE place {places} RETURNING place"

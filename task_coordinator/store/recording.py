@@ -1,0 +1,166 @@
+"""Records outcomes of every kind, for claims that may be lost, locked or recorded already."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any
+
+from task_coordinator import payloads, signals
+from task_coordinator.statuses import FINAL
+from task_coordinator.store import (
+    adding,
+    clock,
+    overruns,
+    sql,
+    successes,
+    tables,
+    transitions,
+    waiting,
+    wakeups,
+)
+from task_coordinator.store.announcements import announce
+from task_coordinator.store.claims import Claim
+from task_coordinator.store.rows import Rows
+
+CANCELLED = "Cancelled on request."
+_READ = ("id", "claim", "status", "attempt", "started_at", "cancel_requested", "awaited", "turn")
+
+
+@dataclass
+class Recording:
+    saved: list[Claim] = field(default_factory=list)
+    #: Another transaction holds the row. The caller keeps these for its next round.
+    locked: list[Claim] = field(default_factory=list)
+    lost: list[Claim] = field(default_factory=list)
+    is_awaited: bool = False
+
+
+def record(using: str, claims: Sequence[Claim], revoke: bool = False) -> Recording:
+    """Safe to repeat. `revoke` is for an outcome that is recorded in the claimant's stead."""
+    done = Recording()
+    with sql.writing(using) as connection:
+        jobs = tables.jobs(using).filter(id__in=[claim.id for claim in claims])
+        rows = {row.id: row for row in waiting.unlocked(jobs).values_list(*_READ, named=True)}
+        skipped = jobs.filter(id__in={claim.id for claim in claims} - rows.keys())
+        locked = set(skipped.values_list("id", "claim"))
+        succeeded, others = [], []
+        for claim in claims:
+            row = rows.get(claim.id)
+            if row is None or row.claim != claim.token:
+                (done.locked if (claim.id, claim.token) in locked else done.lost).append(claim)
+            elif row.status != "running":
+                # A finished row keeps its token, so its claimant can tell that a reply was lost.
+                (done.lost if revoke else done.saved).append(claim)
+            else:
+                done.saved.append(claim)
+                (succeeded if claim.outcome.kind == "succeeded" else others).append(claim)
+            done.is_awaited |= row is not None and bool(row.awaited or row.turn)
+
+        successes.record(connection, list(filter(successes.can_share_a_round, succeeded)))
+        for claim in succeeded:
+            if not successes.can_share_a_round(claim):
+                successes.record(connection, [claim])
+        if others:
+            wakeups.send(connection, *_record_others(using, others, rows, revoke))
+    _announce(using, done.saved)
+    return done
+
+
+def save_progress(using: str, progress: Mapping[tuple[int, int], dict[str, Any]]) -> None:
+    """Passes over locked rows: progress is not worth a wait."""
+    with sql.writing(using):
+        jobs = tables.jobs(using).filter(id__in=[pk for pk, _ in progress])
+        held = waiting.unlocked(jobs).values_list("id", "claim")
+        changes = {key[0]: {"progress": progress[key]} for key in held if key in progress}
+        sql.update_each(using, tables.Job, changes)
+
+
+def _record_others(
+    using: str, claims: list[Claim], rows: Mapping[int, Any], revoke: bool
+) -> set[str]:
+    """Returns the topics to wake."""
+    now = clock.now(using)
+    changes, history, topics = {}, [], set()
+    for claim in claims:
+        row, outcome = rows[claim.id], claim.outcome
+        changed = changes[claim.id] = _changes(claim, row, now)
+        if revoke:
+            changed["claim"] = None
+        waiting.show(claim.job, changed)
+        if changed["status"] == "ready":
+            topics.add(claim.handler.method)
+        elif changed["status"] == "scheduled" or row.awaited or row.turn:
+            topics.add(wakeups.PROMOTE)
+        if outcome.kind in FINAL:
+            history.append(
+                (claim.id, row.attempt, outcome.kind, outcome.error, changed["started_at"])
+            )
+    sql.update_each(using, tables.Job, changes)
+    if history:
+        names = ("job_id", "number", "status", "error", "started_at")
+        columns = dict(zip(names, map(list, zip(*history, strict=True)), strict=True))
+        Rows(len(history), finished_at=now, **columns).insert(using, tables.Attempt)
+    overruns.leave(using, [claim for claim in claims if claim.outcome.abandoned], now)
+    return topics | _add_follow_ups(using, claims)
+
+
+def _changes(claim: Claim, row: Any, now: datetime) -> transitions.Changes:
+    outcome = claim.outcome
+    if outcome.kind == "unstarted":
+        changes = transitions.hand_back(row.attempt)
+    elif outcome.kind == "snoozed":
+        changes = transitions.snooze(now, outcome.delay or timedelta(0), row.attempt)
+        if outcome.params is not None:
+            changes["params"] = outcome.params
+    else:
+        if outcome.delay is None:
+            changes = transitions.end(outcome.kind, now)
+        else:
+            changes = transitions.back_off(now, outcome.delay)
+        waited = timedelta(seconds=claim.started - claim.claimed if claim.may_retry else 0)
+        started_at = clock.aware(row.started_at or now) + waited
+        changes |= {"result": outcome.result, "error": outcome.error, "started_at": started_at}
+    if row.cancel_requested and changes["status"] not in ("failed", "cancelled"):
+        changes |= transitions.cancel(now, CANCELLED)
+    return changes
+
+
+def _add_follow_ups(using: str, claims: list[Claim]) -> set[str]:
+    handlers = {c.id: handler for c in claims if (handler := c.handler.follow_up(c.job.status))}
+    if not handlers:
+        return set()
+    # From the rows, as a handler may have changed its job's params in memory.
+    originals = dict(tables.jobs(using).filter(id__in=handlers).values_list("id", "params"))
+    params = [_follow_up_params(pk, originals[pk]) for pk in handlers]
+    now, ids = adding.reserve(using, len(handlers))
+    methods = [handler.method for handler in handlers.values()]
+    Rows(
+        len(ids),
+        id=ids,
+        method=methods,
+        params=params,
+        priority=[handler.priority for handler in handlers.values()],
+        original_id=[*handlers],
+        created_at=now,
+        run_at=now,
+        status=transitions.add(now, None, False, now),
+    ).insert(using, tables.Job)
+    return set(methods)
+
+
+def _follow_up_params(pk: int, params: object) -> payloads.Encoded:
+    merged = {**(params if isinstance(params, dict) else {}), "originalJobId": pk}
+    return payloads.Encoded(json.dumps(merged, cls=payloads.PayloadEncoder))
+
+
+def _announce(using: str, claims: list[Claim]) -> None:
+    successes.announce_all(using, [claim for claim in claims if claim.outcome.kind == "succeeded"])
+    for claim in claims:
+        status = claim.job.status
+        if claim.outcome.kind == "timed-out" and status != "cancelled":
+            announce(using, signals.job_timed_out, claim.job)
+        if claim.outcome.kind != "succeeded" and status in FINAL:
+            announce(using, signals.job_finished, claim.job)

@@ -1,0 +1,127 @@
+"""New rows, held by column, so that what they have in common is dealt with once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from functools import cache
+from itertools import chain, repeat
+from typing import Any
+
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Model
+
+from task_coordinator.store import clock, sql, tables
+
+_ROWS_PER_INSERT = 500
+
+
+class Rows:
+    """Each column is one value for all rows, or a list with a value for each."""
+
+    def __init__(self, count: int, **columns: Any) -> None:
+        self.count = count
+        self.columns = {name: value for name, value in columns.items() if value is not None}
+
+    def each(self, name: str) -> list[Any]:
+        value = self.columns.get(name)
+        return value if isinstance(value, list) else [value] * self.count
+
+    def take(self, indexes: Sequence[int]) -> Rows:
+        columns = {
+            name: [value[index] for index in indexes] if isinstance(value, list) else value
+            for name, value in self.columns.items()
+        }
+        return Rows(len(indexes), **columns)
+
+    def insert(self, using: str, model: type[Model]) -> None:
+        connection = connections[using]
+        if connection.vendor != "postgresql":
+            self._insert_values(connection, model, "")
+            return
+        columns = [
+            value if isinstance(value, list) else repeat(str(value), self.count)
+            for value in self.columns.values()
+        ]
+        statement = f"COPY {self._target(connection, model)} FROM STDIN"
+        with (
+            connection.cursor() as cursor,
+            connection.wrap_database_errors,
+            cursor.copy(statement) as copy,
+        ):
+            write = copy.write_row
+            for row in zip(*columns, strict=True):
+                write(row)
+
+    def insert_new(self, using: str, model: type[Model]) -> set[int]:
+        """Passes over rows that a unique index refuses, and returns the ids of the others."""
+        return self._insert_values(connections[using], model, "ON CONFLICT DO NOTHING")
+
+    def as_jobs(self, using: str) -> list[tables.Job]:
+        shown = {name: derive(_for_users, value) if _is_time(value) else value
+                 for name, value in self.columns.items()}  # fmt: skip
+        own = {name: value for name, value in shown.items() if isinstance(value, list)}
+        shared = {name: value for name, value in shown.items() if name not in own}
+        return build_jobs(using, shared, tuple(own), zip(*own.values(), strict=True))
+
+    def _insert_values(
+        self, connection: BaseDatabaseWrapper, model: type[Model], clause: str
+    ) -> set[int]:
+        adapted = {
+            name: derive(sql.adapter(connection, model, name), value)
+            for name, value in self.columns.items()
+        }
+        columns = Rows(self.count, **adapted)
+        values = f"({', '.join(['%s'] * len(adapted))})"
+        ids = set()
+        with connection.cursor() as cursor:
+            rows = list(zip(*map(columns.each, adapted), strict=True))
+            for batch in sql.batches(rows, _ROWS_PER_INSERT):
+                cursor.execute(
+                    f"INSERT INTO {self._target(connection, model)}"
+                    f" VALUES {', '.join([values] * len(batch))} {clause} RETURNING id",
+                    list(chain.from_iterable(batch)),
+                )
+                ids.update(pk for (pk,) in cursor.fetchall())
+        return ids
+
+    def _target(self, connection: BaseDatabaseWrapper, model: type[Model]) -> str:
+        return f"{model._meta.db_table} ({', '.join(map(connection.ops.quote_name, self.columns))})"
+
+
+def derive(function: Callable[..., Any], *columns: Any) -> Any:
+    """A column computed from others: once, unless one of them differs from row to row."""
+    if not any(isinstance(column, list) for column in columns):
+        return function(*columns)
+    return list(map(function, *(c if isinstance(c, list) else repeat(c) for c in columns)))
+
+
+def build_jobs(
+    using: str, shared: dict[str, Any], names: Sequence[str], rows: Iterable[Sequence[Any]]
+) -> list[tables.Job]:
+    """Saved Job instances, in a tenth of the time that the model's constructor takes."""
+    model, new, pinned = tables.Job, object.__new__, tables.Pinned
+    template = _blank_job() | shared
+    jobs = []
+    for row in rows:
+        job = new(model)
+        job.__dict__ = values = template.copy()
+        values.update(zip(names, row))  # noqa: B905 (a row may carry more than its job needs)
+        state = values["_state"] = pinned()
+        state.db = using
+        jobs.append(job)
+    return jobs
+
+
+@cache
+def _blank_job() -> dict[str, Any]:
+    return dict(vars(tables.Job()))
+
+
+def _is_time(column: Any) -> bool:
+    return isinstance(column[0] if isinstance(column, list) else column, datetime)
+
+
+def _for_users(instant: datetime | None) -> datetime | None:
+    return instant and clock.for_users(instant)

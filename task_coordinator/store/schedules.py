@@ -1,0 +1,122 @@
+"""Stores schedules, and carries out what users ask of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from datetime import datetime
+
+from django.db import connections
+from django.db.models import F, QuerySet
+
+from task_coordinator import definitions, payloads, registry
+from task_coordinator.definitions import Definition
+from task_coordinator.exceptions import InvalidTransition
+from task_coordinator.spelling import quote
+from task_coordinator.store import clock, leases, sql, tables, ticks, transitions, wakeups
+
+#: The most ticks that one backoff skips.
+LONGEST_BACKOFF = 64
+
+Edit = Callable[["tables.IntervalLock", datetime], transitions.Changes]
+
+
+def save(using: str, wanted: Sequence[Definition], declared_by: int | None = None) -> None:
+    """Creates or updates schedules. Their pauses and skips stay as they are."""
+    for batch in sql.batches(sorted(wanted, key=lambda definition: definition.name)):
+        with sql.writing(using) as connection:
+            now = clock.now(using)
+            values = {d.name: asdict(d) | {"next_run_at": _next_tick(d, now)} for d in batch}
+            named = _all(using).filter(name__in=values).order_by("name")
+            missing = values.keys() - set(named.values_list("name", flat=True))
+            new = [tables.IntervalLock(**values[name]) for name in values if name in missing]
+            _all(using).bulk_create(new, ignore_conflicts=True)
+            changes = {
+                row.id: values[row.name]
+                for row in named.select_for_update(no_key=True)
+                if any(vars(row)[name] != value for name, value in values[row.name].items()
+                       if name != "next_run_at")
+            }  # fmt: skip
+            sql.update_each(using, tables.IntervalLock, changes)
+            named.update(declared_by=declared_by)
+            wakeups.send(connection, wakeups.TICK)
+
+
+def adopt(using: str, processor: int) -> None:
+    """Stores our definition of each schedule that a processor which has gone stored last.
+
+    During a rolling deploy an old processor may start after the new ones.
+    """
+    stored = _all(using).filter(declared_by__isnull=False)
+    orphans = stored.exclude(declared_by__in=leases.live(using).values("id"))
+    declared = definitions.declared()
+    names = orphans.values_list("name", flat=True) if declared else ()
+    save(using, [declared[name] for name in names if name in declared], processor)
+
+
+def edit(using: str, pk: int, change: Edit) -> bool:
+    """Applies one of the functions below, and tells whether the schedule still exists."""
+    with sql.writing(using) as connection:
+        if schedule := _lock(using, pk):
+            _all(using).filter(id=pk).update(**change(schedule, clock.now(using)))
+            wakeups.send(connection, wakeups.TICK)
+    return schedule is not None
+
+
+def pause(schedule: tables.IntervalLock, now: datetime) -> transitions.Changes:
+    return {"paused": True}
+
+
+def resume(schedule: tables.IntervalLock, now: datetime) -> transitions.Changes:
+    next_run_at = schedule.rule.next_after(now) if schedule.paused else schedule.next_run_at
+    return {"paused": False, "next_run_at": next_run_at}
+
+
+def backoff(schedule: tables.IntervalLock, now: datetime, factor: float) -> transitions.Changes:
+    last = schedule.last_backoff
+    runs = tables.jobs(schedule._state.db or "").filter(interval_lock_id=schedule.id)
+    if last and runs.filter(status="succeeded", started_at__gt=schedule.backed_off_at).exists():
+        last = 0
+    skips = math.ceil(min(last * factor, LONGEST_BACKOFF)) or 1
+    return {"skips_left": skips, "last_backoff": skips, "backed_off_at": now}
+
+
+def run_now(using: str, pk: int) -> tables.Job:
+    with sql.writing(using):
+        schedule = _lock(using, pk)
+        is_known = schedule is not None and schedule.method in registry.entries()
+        if schedule and is_known:
+            params = payloads.encode_params(schedule.params, payloads.NO_SIZE_LIMIT)
+            if added := ticks.add_runs(using, [(schedule, clock.now(using), params)]):
+                _all(using).filter(id=pk).update(runs_kept=F("runs_kept") + 1)
+                return tables.jobs(using).get(id=added.pop()).pin()
+    if schedule is None:
+        raise InvalidTransition("The schedule has been deleted.")
+    registry.require(schedule.method)
+    raise InvalidTransition(
+        f"The schedule {quote(schedule.name)} has an unfinished run. Wait for it, or cancel it."
+    )
+
+
+def delete(using: str, ids: Sequence[int]) -> int:
+    """Their runs stay, as ordinary jobs."""
+    schedules = QuerySet(tables.IntervalLock, using=using).filter(id__in=ids)
+    chosen = list(schedules.order_by("id").select_for_update().values_list("id", flat=True))
+    tables.jobs(using).filter(interval_lock_id__in=chosen).update(interval_lock=None)
+    schedules.delete()
+    wakeups.send(connections[using], wakeups.TICK)
+    return len(chosen)
+
+
+def _next_tick(wanted: Definition, now: datetime) -> datetime:
+    rule = definitions.rule_of(wanted.interval, wanted.offset, wanted.cron, wanted.timezone)
+    return rule.next_after(now)
+
+
+def _lock(using: str, pk: int) -> tables.IntervalLock | None:
+    return _all(using).filter(id=pk).select_for_update(no_key=True).first()
+
+
+def _all(using: str) -> QuerySet[tables.IntervalLock]:
+    return tables.IntervalLock.objects.using(using)

@@ -1,0 +1,167 @@
+"""Runs hand-written SQL on either database. It is for paths where the ORM costs too much."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import psycopg
+from django.db import connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Model
+
+from task_coordinator.store import clock, sessions
+
+T = TypeVar("T")
+
+#: How many rows one statement or one short transaction deals with.
+BATCH = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Dialect:
+    now: str
+    _later: str
+    _each: str
+    _one_of: str
+    size: str
+    key_share: str
+
+    def later(self, instant: str, microseconds: str) -> str:
+        return self._later.format(instant, microseconds)
+
+    def each(self, parameter: str, kind: str) -> str:
+        """A table, `each`, with a row for each `value` of a parameter made by `array`."""
+        return self._each.format(parameter, kind)
+
+    def one_of(self, subquery: str) -> str:
+        """As IN, but with no join that the planner could get wrong."""
+        return self._one_of.format(subquery)
+
+
+POSTGRESQL = Dialect(
+    now="COALESCE(%(now)s::timestamptz, statement_timestamp())",
+    _later="{} + {} * interval '1 microsecond'",
+    _each="unnest(%({})s::{}[]) AS each(value)",
+    _one_of="= ANY(ARRAY({}))",
+    size="pg_column_size",
+    key_share="FOR KEY SHARE",
+)
+SQLITE = Dialect(
+    now="%(now)s",
+    _later="django_format_dtdiff('+', {}, {})",
+    _each='json_each(%({})s) AS "each"',
+    _one_of="IN ({})",
+    size="length",
+    key_share="",
+)
+
+
+def dialect(connection: BaseDatabaseWrapper) -> Dialect:
+    return SQLITE if connection.vendor == "sqlite" else POSTGRESQL
+
+
+def array(connection: BaseDatabaseWrapper, values: Sequence[int] | Sequence[str]) -> Any:
+    if connection.vendor == "sqlite":
+        return json.dumps(values)
+    if values and isinstance(values[0], str):
+        return list(values)
+    # Several times quicker than psycopg's adapter for lists.
+    return f"{{{json.dumps(values)[1:-1]}}}"
+
+
+def run(
+    connection: BaseDatabaseWrapper, statement: str, params: dict[str, Any], prepare: bool = False
+) -> list[Any]:
+    """The rows that a statement returns. `prepare` is for one whose plan cannot go stale."""
+    params["now"] = clock.bound_now(connection)
+    if session := sessions.own(connection):
+        if session.preamble and not connection.in_atomic_block:
+            statement = session.preamble + statement
+        with connection.wrap_database_errors:
+            own = session.cursor.execute(statement, params)
+            while own.nextset():
+                pass
+            return own.fetchall()
+    with connection.cursor() as cursor:
+        raw = connection.connection
+        if not (prepare and connection.vendor == "postgresql" and _may_prepare(connection)):
+            cursor.execute(statement, params)
+            return cursor.fetchall()
+        # Django's wrapper stays around the cursor, so that its query log and hooks see this.
+        cursor.cursor = psycopg.Cursor(raw)
+        threshold, raw.prepare_threshold = raw.prepare_threshold, 0
+        try:
+            cursor.execute(statement, params)
+        finally:
+            raw.prepare_threshold = threshold
+        return list(cursor.cursor.fetchall())
+
+
+def run_many(connection: BaseDatabaseWrapper, statement: str, rows: Iterable[Any]) -> int:
+    """Runs a statement once for each row of parameters, and counts the rows that it changed."""
+    if session := sessions.own(connection):
+        with connection.wrap_database_errors:
+            session.cursor.executemany(statement, rows)
+            return session.cursor.rowcount
+    with connection.cursor() as cursor:
+        cursor.executemany(statement, list(rows))
+        return int(cursor.rowcount)
+
+
+def update_each(using: str, model: type[Model], changes: Mapping[int, Mapping[str, Any]]) -> None:
+    """Gives each row its own values. `bulk_update` takes a millisecond a row to do so."""
+    connection = connections[using]
+    quote = connection.ops.quote_name
+    by_columns = defaultdict(list)
+    for pk, values in changes.items():
+        by_columns[tuple(values)].append((pk, values.values()))
+    for columns, rows in by_columns.items():
+        adapters = [adapter(connection, model, column) for column in columns]
+        assignments = ", ".join(f"{quote(column)} = %s" for column in columns)
+        run_many(
+            connection,
+            f"UPDATE {model._meta.db_table} SET {assignments} WHERE id = %s",
+            (
+                [*(adapt(value) for adapt, value in zip(adapters, values, strict=True)), pk]
+                for pk, values in rows
+            ),
+        )
+
+
+def adapter(connection: BaseDatabaseWrapper, model: type[Model], column: str) -> Any:
+    field = next(field for field in model._meta.concrete_fields if field.attname == column)
+    return lambda value: field.get_db_prep_save(value, connection)
+
+
+@contextmanager
+def writing(using: str, savepoint: bool = False) -> Iterator[BaseDatabaseWrapper]:
+    """A transaction that reads and then writes. Inside the caller's, it joins that one."""
+    connection: Any = connections[using]
+    session = None if connection.in_atomic_block else sessions.own(connection)
+    if connection.vendor == "sqlite":
+        # A deferred transaction fails at once if another process writes before it does.
+        connection.ensure_connection()
+        mode, connection.transaction_mode = connection.transaction_mode, "IMMEDIATE"
+    try:
+        with transaction.atomic(using, savepoint=savepoint):
+            if session and session.preamble:
+                with connection.wrap_database_errors:
+                    session.cursor.execute(session.preamble)
+            yield connection
+    finally:
+        if connection.vendor == "sqlite":
+            connection.transaction_mode = mode
+
+
+def batches(items: Sequence[T], size: int = BATCH) -> Iterator[Sequence[T]]:
+    for start in range(0, len(items), size):
+        yield items[start : start + size]
+
+
+def _may_prepare(connection: BaseDatabaseWrapper) -> bool:
+    connection.validate_no_broken_transaction()
+    with connection.wrap_database_errors:
+        return sessions.may_prepare(connection)

@@ -1,0 +1,67 @@
+"""Moves waiting jobs on: to ready when they are due, or to cancelled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from django.db import connections
+from django.db.models import QuerySet
+
+from task_coordinator import signals
+from task_coordinator.statuses import WAITING
+from task_coordinator.store import clock, sql, tables, transitions, wakeups
+from task_coordinator.store.announcements import announce
+
+
+def promote(using: str, among: Sequence[int] | None = None) -> dict[int, str]:
+    """Promotes a batch of due jobs, and returns the new status of each."""
+    with sql.writing(using) as connection:
+        due = tables.jobs(using).filter(status="scheduled", run_at__lte=clock.now(using))
+        due = due.order_by("run_at") if among is None else due.filter(id__in=among)
+        rows = list(unlocked(due).values_list("id", "method", "serial_key", "turn")[: sql.BATCH])
+        tables.jobs(using).filter(id__in=[row[0] for row in rows]).update(**transitions.promote())
+        statuses, topics = {}, set()
+        for pk, method, serial_key, turn in rows:
+            is_ready = serial_key is None or turn is not None
+            statuses[pk] = "ready" if is_ready else "blocked"
+            topics.add(method if is_ready else wakeups.PROMOTE)
+        wakeups.send(connection, *topics)
+    return statuses
+
+
+def expire(using: str) -> int:
+    with sql.writing(using):
+        late = tables.jobs(using).filter(status__in=WAITING, expires_at__lte=clock.now(using))
+        ids = list(unlocked(late).values_list("id", flat=True)[: sql.BATCH])
+        cancel(using, ids, "Expired: it did not start in time.")
+    return len(ids)
+
+
+def cancel(using: str, ids: Sequence[int], reason: str) -> None:
+    """Cancels waiting jobs that the caller has locked."""
+    if not ids:
+        return
+    jobs = tables.jobs(using).filter(id__in=ids)
+    jobs.update(**transitions.cancel(clock.now(using), reason))
+    wakeups.send(connections[using], wakeups.PROMOTE)
+    for job in jobs if signals.job_finished.receivers else ():
+        announce(using, signals.job_finished, job.pin())
+
+
+def unlocked(jobs: QuerySet[tables.Job]) -> QuerySet[tables.Job]:
+    """Locks the jobs, and passes over those that a caller's open transaction holds."""
+    return jobs.select_for_update(skip_locked=True, no_key=True)
+
+
+def moved(job: tables.Job, run_at: datetime) -> transitions.Changes:
+    """The times of a job that becomes due at `run_at`: its expiry moves with it."""
+    shift = run_at - clock.aware(job.run_at)
+    return {"run_at": run_at, "expires_at": job.expires_at and clock.aware(job.expires_at) + shift}
+
+
+def show(job: tables.Job, changes: dict[str, Any]) -> None:
+    """Makes an instance agree with changes to its row."""
+    for name, value in changes.items():
+        vars(job)[name] = clock.for_users(value) if isinstance(value, datetime) else value

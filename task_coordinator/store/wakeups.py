@@ -1,0 +1,60 @@
+"""Hints that there is work. They only save a wait: polling alone finds everything.
+
+A topic is a method with a ready job, or one of the names below, which no method can have.
+"""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import psycopg
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from task_coordinator.conf import conf
+
+logger = logging.getLogger("task_coordinator")
+
+CHANNEL = "task_coordinator"
+PROMOTE = ":promote"
+TICK = ":tick"
+CANCEL = ":cancel"
+EVERYTHING = ":everything"
+
+#: A process repeats no hint within this many seconds. Listeners look again once it has passed.
+QUIET = 0.002
+
+#: Callbacks for the hints of this process, by database alias.
+subscribers: defaultdict[str, list[Callable[[str], None]]] = defaultdict(list)
+_last_sent: dict[tuple[str, str], float] = {}
+
+
+def send(connection: BaseDatabaseWrapper, *topics: str) -> None:
+    """Hints after the commit: inside a transaction, NOTIFY would make all commits take turns."""
+    if connection.in_atomic_block:
+        connection.on_commit(partial(_send, connection, topics))
+    elif connection.autocommit:
+        _send(connection, topics)
+
+
+def _send(connection: BaseDatabaseWrapper, topics: tuple[str, ...]) -> None:
+    now = time.monotonic()
+    fresh = []
+    for topic in topics:
+        for subscriber in subscribers[connection.alias]:
+            subscriber(topic)
+        if now - _last_sent.get((connection.alias, topic), -QUIET) >= QUIET:
+            _last_sent[connection.alias, topic] = now
+            fresh.append(topic)
+    if not fresh or connection.vendor != "postgresql" or not conf().notify:
+        return
+    # A payload holds 8,000 bytes, and a method's name can take 800.
+    payload = "\n".join(fresh) if len(fresh) < 10 else EVERYTHING
+    try:
+        if connection.connection is not None:
+            connection.connection.execute("SELECT pg_notify(%s, %s)", [CHANNEL, payload])
+    except psycopg.Error as error:
+        # The job is committed. An error here would make its caller schedule it again.
+        connection.errors_occurred = True
+        logger.debug("Could not send a wake-up: %s", error)
