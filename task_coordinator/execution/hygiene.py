@@ -26,7 +26,7 @@ class Connections:
     """The connections of the thread that made it."""
 
     def __init__(self) -> None:
-        self._all: list[Any] = connections.all()
+        self._all: list[Any] = [*connections.all()]
         self._last_used = 0.0
 
     def check(self) -> None:

@@ -3,9 +3,10 @@ import django.utils.timezone
 import task_coordinator.models.fields
 import task_coordinator.payloads
 from django.db import migrations, models
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 
 
-def tune_autovacuum(apps, schema_editor):
+def tune_autovacuum(apps: object, schema_editor: BaseDatabaseSchemaEditor) -> None:
     """By default autovacuum waits until a fifth of a table is dead, however long its history."""
     if schema_editor.connection.vendor == "postgresql":
         schema_editor.execute(

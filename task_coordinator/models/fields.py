@@ -15,7 +15,7 @@ from task_coordinator.payloads import Encoded, PayloadEncoder
 from task_coordinator.store import clock
 
 
-class InstantField(models.DateTimeField):  # type: ignore[type-arg]
+class InstantField(models.DateTimeField):
     """Stored in UTC even without USE_TZ, where local time repeats an hour each year."""
 
     def get_db_prep_value(
@@ -33,7 +33,7 @@ class InstantField(models.DateTimeField):  # type: ignore[type-arg]
         return clock.for_users(value.replace(tzinfo=UTC))
 
 
-class DurationField(models.DurationField):  # type: ignore[type-arg]
+class DurationField(models.DurationField):
     """Reads text as the settings do, and also as Django's serializers write it."""
 
     def to_python(self, value: Any) -> timedelta | None:

@@ -15,7 +15,7 @@ from task_coordinator import definitions, options
 from task_coordinator.durations import NO_LIMIT
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.models.fields import DurationField, InstantField, PayloadField
-from task_coordinator.models.routing import Routed, as_deleted, ids_to_write
+from task_coordinator.models.routing import Routed, alters_data, as_deleted, ids_to_write
 from task_coordinator.recurrence import Rule
 from task_coordinator.spelling import quote
 from task_coordinator.store import control, schedules
@@ -25,10 +25,9 @@ if TYPE_CHECKING:
 
 
 class IntervalLockQuerySet(models.QuerySet["IntervalLock"]):
+    @alters_data
     def delete(self) -> tuple[int, dict[str, int]]:
         return as_deleted(IntervalLock, control.in_batches(*ids_to_write(self), schedules.delete))
-
-    delete.alters_data = delete.queryset_only = True  # type: ignore[attr-defined]
 
 
 class IntervalLock(Routed):
@@ -74,7 +73,8 @@ class IntervalLock(Routed):
     def __str__(self) -> str:
         return self.name
 
-    def delete(self, using: str | None = None, keep_parents: bool = False) -> Any:
+    @alters_data
+    def delete(self, using: Any = None, keep_parents: bool = False) -> Any:
         count = control.in_batches(using or self.database, [self.pk], schedules.delete)
         return as_deleted(IntervalLock, count)
 
@@ -97,31 +97,32 @@ class IntervalLock(Routed):
         """Raises InvalidValue for a row that was stored without validation."""
         return definitions.rule_of(self.interval, self.offset, self.cron, self.timezone)
 
+    @alters_data
     def pause(self) -> None:
         self._edit(schedules.pause)
 
+    @alters_data
     def resume(self) -> None:
         """It starts again at its next tick."""
         self._edit(schedules.resume)
 
+    @alters_data
     def run_now(self) -> Job:
         """Adds a run besides the ticks. Refused while a run is unfinished."""
         return schedules.run_now(self.database, self.pk)
 
+    @alters_data
     def skip(self, n: int = 1) -> None:
         """Skips the next `n` ticks, in place of any earlier skips."""
         count = options.argument("n", options.integer(0, 1_000_000_000), n)
         self._edit(lambda *_: {"skips_left": count})
 
+    @alters_data
     def backoff(self, factor: float = 2) -> None:
         """Skips one tick, then `factor` times as many as last time, until a run succeeds."""
         if not isinstance(factor, int | float) or not 1 <= factor <= 1000:
             raise InvalidValue(f"factor: {quote(factor)} is not a number from 1 to 1,000.")
         self._edit(partial(schedules.backoff, factor=factor))
-
-    for _method in (delete, pause, resume, run_now, skip, backoff):
-        _method.alters_data = True  # type: ignore[attr-defined]
-    del _method
 
     def _edit(self, change: schedules.Edit) -> None:
         if not schedules.edit(self.database, self.pk, change):

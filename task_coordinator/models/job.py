@@ -16,7 +16,7 @@ from task_coordinator import options, payloads
 from task_coordinator.durations import Duration, parse_duration
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.models.fields import DurationField, InstantField, PayloadField
-from task_coordinator.models.routing import Routed, as_deleted, ids_to_write
+from task_coordinator.models.routing import Routed, alters_data, as_deleted, ids_to_write
 from task_coordinator.statuses import FINAL, WAITING, Status, Turn
 from task_coordinator.store import claiming, clock, control
 from task_coordinator.store.claims import Tether
@@ -25,22 +25,21 @@ from task_coordinator.store.claims import Tether
 class JobQuerySet(models.QuerySet["Job"]):
     """Each method passes over the jobs whose status forbids it, and counts those it changed."""
 
+    @alters_data
     def cancel(self) -> int:
         return control.in_batches(*ids_to_write(self), control.cancel)
 
+    @alters_data
     def retry(self) -> int:
         return control.in_batches(*ids_to_write(self), control.retry)
 
+    @alters_data
     def reschedule(self, run_at: datetime | None = None) -> int:
         return control.in_batches(*ids_to_write(self), _rescheduler(run_at))
 
+    @alters_data
     def delete(self) -> tuple[int, dict[str, int]]:
         return as_deleted(Job, control.in_batches(*ids_to_write(self), control.delete))
-
-    # As with Django's own delete(), acting on every job takes an explicit all().
-    for _method in (cancel, retry, reschedule, delete):
-        _method.alters_data = _method.queryset_only = True  # type: ignore[attr-defined]
-    del _method
 
 
 class Job(Routed):
@@ -171,7 +170,7 @@ class Job(Routed):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_tether"}
 
-    def save(self, *, update_fields: Any = None, **kwargs: Any) -> None:  # type: ignore[override]
+    def save(self, *, update_fields: Any = None, **kwargs: Any) -> None:
         # A stale copy would put back its old status, and the job would run twice.
         if self._tether or not (self._state.adding or update_fields is not None):
             raise InvalidTransition(
@@ -180,7 +179,8 @@ class Job(Routed):
             )
         super().save(update_fields=update_fields, **kwargs)
 
-    def delete(self, using: str | None = None, keep_parents: bool = False) -> Any:
+    @alters_data
+    def delete(self, using: Any = None, keep_parents: bool = False) -> Any:
         if not control.in_batches(using or self.database, [self.pk], control.delete):
             raise self._refusal("deleted", "Cancel it first.")
         return as_deleted(Job, 1)
@@ -199,6 +199,7 @@ class Job(Routed):
         """In a handler: whether its processor has been asked to stop."""
         return self._tether is not None and self._tether[0].is_stopping()
 
+    @alters_data
     def set_progress(self, done: float, total: float | None, message: str = "") -> None:
         """In a sync or async handler. It returns at once, and the worker saves the latest."""
         if self._tether is None:
@@ -212,20 +213,24 @@ class Job(Routed):
         tether.progress[self.pk, token] = self.progress
         tether.on_progress()
 
+    @alters_data
     def cancel(self) -> None:
         """Ends a waiting job at once. A running one ends when its handler has been stopped."""
         self._change(control.cancel, "cancelled", "It has already ended.")
 
+    @alters_data
     def retry(self) -> None:
         cure = "Only a failed, timed-out or cancelled job can be"
         if self.interval_lock_id:
             cure += ", and only while its schedule has no unfinished run"
         self._change(control.retry, "retried", f"{cure}.")
 
+    @alters_data
     def reschedule(self, run_at: datetime | None = None) -> None:
         """Makes a waiting job due at another time, or now."""
         self._change(_rescheduler(run_at), "rescheduled", "Only a waiting job can be.")
 
+    @alters_data
     def wait(self, timeout: Duration | None = None) -> Self:
         """Blocks until the job has ended, and refreshes it. Raises TimeoutError if it has not."""
         limit = options.argument("timeout", options.optional(parse_duration), timeout)
@@ -240,10 +245,6 @@ class Job(Routed):
             cure = " Is `manage.py runprocessor` running?" if self.status == "ready" else ""
             raise TimeoutError(f"Job {self.pk} is still {self.status} after {timeout}.{cure}")
         return self
-
-    for _method in (delete, set_progress, cancel, retry, reschedule, wait):
-        _method.alters_data = True  # type: ignore[attr-defined]
-    del _method
 
     def _change(self, action: Callable[[str, Sequence[int]], int], done: str, cure: str) -> None:
         if not control.in_batches(self.database, [self.pk], action):

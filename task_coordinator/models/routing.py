@@ -1,12 +1,15 @@
-"""Which database a row's methods act on."""
+"""What the models' methods share: above all, which database they act on."""
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from django.db import models, router
 
 from task_coordinator.store.tables import Pinned
+
+
+Method = TypeVar("Method")
 
 
 class Routed(models.Model):
@@ -29,6 +32,12 @@ class Routed(models.Model):
         """Keeps the instance with the database that it came from, whatever the routers say."""
         self._state.__class__ = Pinned
         return self
+
+
+def alters_data(method: Method) -> Method:
+    """No template calls it. As with Django's delete(), a manager offers it only after all()."""
+    vars(method).update(alters_data=True, queryset_only=True)
+    return method
 
 
 def ids_to_write(queryset: models.QuerySet[Any]) -> tuple[str, list[int]]:

@@ -143,7 +143,7 @@ class TaskRunner(Runner):
     def __init__(self, crew: Crew, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(crew)
         self._loop = loop
-        self._thread_key = ThreadSensitiveContext()  # type: ignore[no-untyped-call]
+        self._thread_key = ThreadSensitiveContext()
         self._context: contextvars.Context | None = None
         self._current: asyncio.Task[None] | None = None
 

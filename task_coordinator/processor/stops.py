@@ -27,7 +27,7 @@ def stopped(reason: Reason, timeout: timedelta | None) -> Outcome:
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with exit code {code}"
-    name = signal.Signals(-code).name if -code in iter(signal.Signals) else "unnamed"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else "unnamed"
     return f"was killed by signal {-code} ({name})"
 
 

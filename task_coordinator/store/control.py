@@ -100,11 +100,11 @@ def _promote(using: str, ids: Sequence[int]) -> None:
 
 def _one_run_per_schedule(using: str, schedules: dict[int, int | None]) -> list[int]:
     """Drops the runs that would be a second unfinished one of their schedule."""
-    involved = set(schedules.values()) - {None}
+    involved = {schedule for schedule in schedules.values() if schedule}
     rows = tables.IntervalLock.objects.using(using).filter(id__in=involved).order_by("id")
     list(rows.select_for_update(no_key=True).values_list("id"))
     runs = tables.jobs(using).filter(interval_lock_id__in=involved, status__in=UNFINISHED)
-    busy = set(runs.values_list("interval_lock_id", flat=True))
+    busy: set[int | None] = set(runs.values_list("interval_lock_id", flat=True))
     chosen = []
     for pk, schedule in reversed(schedules.items()):
         if schedule is None or schedule not in busy:

@@ -46,7 +46,8 @@ def record(using: str, claims: Sequence[Claim], revoke: bool = False) -> Recordi
         rows = {row.id: row for row in waiting.unlocked(jobs).values_list(*_READ, named=True)}
         skipped = jobs.filter(id__in={claim.id for claim in claims} - rows.keys())
         locked = set(skipped.values_list("id", "claim"))
-        succeeded, others = [], []
+        succeeded: list[Claim] = []
+        others: list[Claim] = []
         for claim in claims:
             row = rows.get(claim.id)
             if row is None or row.claim != claim.token:
@@ -73,8 +74,8 @@ def save_progress(using: str, progress: Mapping[tuple[int, int], dict[str, Any]]
     """Passes over locked rows: progress is not worth a wait."""
     with sql.writing(using):
         jobs = tables.jobs(using).filter(id__in=[pk for pk, _ in progress])
-        held = waiting.unlocked(jobs).values_list("id", "claim")
-        changes = {key[0]: {"progress": progress[key]} for key in held if key in progress}
+        held = set(waiting.unlocked(jobs).values_list("id", "claim"))
+        changes = {key[0]: {"progress": report} for key, report in progress.items() if key in held}
         sql.update_each(using, tables.Job, changes)
 
 

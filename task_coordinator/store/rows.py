@@ -74,7 +74,7 @@ class Rows:
         }
         columns = Rows(self.count, **adapted)
         values = f"({', '.join(['%s'] * len(adapted))})"
-        ids = set()
+        ids: set[int] = set()
         with connection.cursor() as cursor:
             rows = list(zip(*map(columns.each, adapted), strict=True))
             for batch in sql.batches(rows, _ROWS_PER_INSERT):

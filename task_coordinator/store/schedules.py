@@ -101,7 +101,8 @@ def run_now(using: str, pk: int) -> tables.Job:
 
 def delete(using: str, ids: Sequence[int]) -> int:
     """Their runs stay, as ordinary jobs."""
-    schedules = QuerySet(tables.IntervalLock, using=using).filter(id__in=ids)
+    plain: QuerySet[tables.IntervalLock] = QuerySet(tables.IntervalLock, using=using)
+    schedules = plain.filter(id__in=ids)
     chosen = list(schedules.order_by("id").select_for_update().values_list("id", flat=True))
     tables.jobs(using).filter(interval_lock_id__in=chosen).update(interval_lock=None)
     schedules.delete()

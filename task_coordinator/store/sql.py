@@ -5,12 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 import psycopg
 from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
 from django.db.models import Model
+from django.dispatch import receiver
 
 from task_coordinator.store import clock, sessions
 
@@ -51,7 +54,7 @@ POSTGRESQL = Dialect(
 )
 SQLITE = Dialect(
     now="%(now)s",
-    _later="django_format_dtdiff('+', {}, {})",
+    _later="task_coordinator_later({}, {})",
     _each='json_each(%({})s) AS "each"',
     _one_of="IN ({})",
     size="length",
@@ -89,7 +92,7 @@ def run(
         raw = connection.connection
         if not (prepare and connection.vendor == "postgresql" and _may_prepare(connection)):
             cursor.execute(statement, params)
-            return cursor.fetchall()
+            return list(cursor.fetchall())
         # Django's wrapper stays around the cursor, so that its query log and hooks see this.
         cursor.cursor = psycopg.Cursor(raw)
         threshold, raw.prepare_threshold = raw.prepare_threshold, 0
@@ -159,6 +162,17 @@ def writing(using: str, savepoint: bool = False) -> Iterator[BaseDatabaseWrapper
 def batches(items: Sequence[T], size: int = BATCH) -> Iterator[Sequence[T]]:
     for start in range(0, len(items), size):
         yield items[start : start + size]
+
+
+@receiver(connection_created)
+def _teach_sqlite(connection: BaseDatabaseWrapper, **_: object) -> None:
+    """SQLite's own date arithmetic stops at milliseconds."""
+
+    def later(instant: str, microseconds: int) -> str:
+        return str(datetime.fromisoformat(instant) + timedelta(microseconds=microseconds))
+
+    if connection.vendor == "sqlite":
+        connection.connection.create_function("task_coordinator_later", 2, later)
 
 
 def _may_prepare(connection: BaseDatabaseWrapper) -> bool:
