@@ -8,7 +8,6 @@ from django.db import models, router
 
 from task_coordinator.store.tables import Pinned
 
-
 Method = TypeVar("Method")
 
 
