@@ -18,8 +18,9 @@ GRACE = 2.0
 MOST_AHEAD = 1000
 MOST_SLOTS = 10_000
 
-_JOB = Struct("=qqddd")  # id, token, claimed, deadline, needed_by
-_ORDER = Struct("=qqdq")  # id, token, since, reason
+# A record begins and ends with its job's id, so that a reader can tell one that is half written.
+_JOB = Struct("=qqdddq")  # id, token, claimed, deadline, needed_by, id
+_ORDER = Struct("=qqdqq")  # id, token, since, reason, id
 _SLOT_SIZE = _JOB.size + _ORDER.size
 _HEADER_SIZE = 16 * 8
 
@@ -90,7 +91,7 @@ class Board:
         self, slot: int, job: int, token: int, claimed: float, deadline: float, needed_by: float
     ) -> None:
         offset = _HEADER_SIZE + slot * _SLOT_SIZE
-        _JOB.pack_into(self._memory, offset, job, token, claimed, deadline, needed_by)
+        _JOB.pack_into(self._memory, offset, job, token, claimed, deadline, needed_by, job)
 
     def vacate(self, slot: int) -> None:
         self.occupy(slot, 0, 0, 0, inf, inf)
@@ -98,7 +99,8 @@ class Board:
     def order_stop(self, stop: Stop, reason: Reason) -> None:
         offset = _HEADER_SIZE + stop.slot * _SLOT_SIZE + _JOB.size
         if _ORDER.unpack_from(self._memory, offset)[:2] != (stop.job, stop.token):
-            _ORDER.pack_into(self._memory, offset, stop.job, stop.token, time.monotonic(), reason)
+            order = (stop.job, stop.token, time.monotonic(), reason, stop.job)
+            _ORDER.pack_into(self._memory, offset, *order)
 
     def stops(self) -> list[Stop]:
         """One for each occupied slot."""
@@ -106,14 +108,14 @@ class Board:
 
     def stop_of(self, slot: int) -> Stop | None:
         offset = _HEADER_SIZE + slot * _SLOT_SIZE
-        job, token, claimed, deadline, needed_by = _JOB.unpack_from(self._memory, offset)
+        job, token, claimed, deadline, needed_by, _ = self._read(_JOB, offset)
         if not job:
             return None
         grace = self.lease_grace
         # A job that nothing could start in the place of runs on without a lease.
         lost_at = self.lapsed_at if max(claimed, needed_by) < self.good_since else self.good_until
         causes = [(deadline, Reason.TIMEOUT), (self.abort_at or inf, Reason.SHUTDOWN)]
-        *target, since, reason = _ORDER.unpack_from(self._memory, offset + _JOB.size)
+        *target, since, reason, _ = self._read(_ORDER, offset + _JOB.size)
         if target == [job, token] and reason == Reason.CANCEL:
             causes.append((since, Reason.CANCEL))
         elif target == [job, token]:
@@ -132,3 +134,9 @@ class Board:
 
     def started(self) -> set[int]:
         return set(self.cells) - {0}
+
+    def _read(self, record: Struct, offset: int) -> tuple[Any, ...]:
+        """A record that the other process is writing just now reads as empty."""
+        values = record.unpack_from(self._memory, offset)
+        is_whole = values[0] == values[-1] and values == record.unpack_from(self._memory, offset)
+        return values if is_whole else (0,) * len(values)
