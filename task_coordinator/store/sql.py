@@ -80,27 +80,23 @@ def run(
 ) -> list[Any]:
     """The rows that a statement returns. `prepare` is for one whose plan cannot go stale."""
     params["now"] = clock.bound_now(connection)
-    if session := sessions.own(connection):
-        if session.preamble and not connection.in_atomic_block:
+    session = sessions.own(connection)
+    if session and session.preamble:
+        if not connection.in_atomic_block:
             statement = session.preamble + statement
         with connection.wrap_database_errors:
-            own = session.cursor.execute(statement, params)
-            while own.nextset():
+            session.cursor.execute(statement, params)
+            while session.cursor.nextset():
                 pass
-            return own.fetchall()
+            return session.cursor.fetchall()
+    if session:
+        with connection.wrap_database_errors:
+            return _cursor_for(connection, statement).execute(statement, params).fetchall()
+    if prepare and connection.vendor == "postgresql" and _may_prepare(connection):
+        return _run_prepared(connection, statement, params)
     with connection.cursor() as cursor:
-        raw = connection.connection
-        if not (prepare and connection.vendor == "postgresql" and _may_prepare(connection)):
-            cursor.execute(statement, params)
-            return list(cursor.fetchall())
-        # Django's wrapper stays around the cursor, so that its query log and hooks see this.
-        cursor.cursor = psycopg.Cursor(raw)
-        threshold, raw.prepare_threshold = raw.prepare_threshold, 0
-        try:
-            cursor.execute(statement, params)
-        finally:
-            raw.prepare_threshold = threshold
-        return list(cursor.cursor.fetchall())
+        cursor.execute(statement, params)
+        return list(cursor.fetchall())
 
 
 def run_many(connection: BaseDatabaseWrapper, statement: str, rows: Iterable[Any]) -> int:
@@ -176,6 +172,31 @@ def _teach_sqlite(connection: BaseDatabaseWrapper, **_: object) -> None:
 
 
 def _may_prepare(connection: BaseDatabaseWrapper) -> bool:
+    connection.close_if_health_check_failed()
+    connection.ensure_connection()
     connection.validate_no_broken_transaction()
     with connection.wrap_database_errors:
         return sessions.may_prepare(connection)
+
+
+def _run_prepared(connection: Any, statement: str, params: dict[str, Any]) -> list[Any]:
+    """On a caller's connection, where Django has turned preparing off."""
+    raw, cursor = connection.connection, _cursor_for(connection, statement)
+    threshold, raw.prepare_threshold = raw.prepare_threshold, 0
+    try:
+        # Inside Django's wrapper, so that its query log and its hooks see the statement.
+        wrap = connection.make_debug_cursor if connection.queries_logged else connection.make_cursor
+        wrap(cursor).execute(statement, params)
+    finally:
+        raw.prepare_threshold = threshold
+    return cursor.fetchall()
+
+
+def _cursor_for(connection: BaseDatabaseWrapper, statement: str) -> psycopg.Cursor[Any]:
+    """psycopg keeps a statement's adapters only while one cursor runs it again and again."""
+    cursors = vars(connection).setdefault("task_coordinator_cursors", {})
+    cursor: psycopg.Cursor[Any] | None = cursors.get(statement)
+    if cursor is None or cursor.connection is not connection.connection:
+        cursor = cursors[statement] = psycopg.Cursor(connection.connection)
+        cursor.format = psycopg.pq.Format.BINARY
+    return cursor

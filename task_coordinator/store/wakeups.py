@@ -7,10 +7,11 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 import psycopg
 from django.db.backends.base.base import BaseDatabaseWrapper
+from psycopg.sql import SQL, Identifier
 
 from task_coordinator.conf import conf
 
@@ -23,7 +24,7 @@ CANCEL = ":cancel"
 EVERYTHING = ":everything"
 
 #: A process repeats no hint within this many seconds. Listeners look again once it has passed.
-QUIET = 0.002
+QUIET = 0.004
 
 #: Callbacks for the hints of this process, by database alias.
 subscribers: defaultdict[str, list[Callable[[str], None]]] = defaultdict(list)
@@ -53,8 +54,13 @@ def _send(connection: BaseDatabaseWrapper, topics: tuple[str, ...]) -> None:
     payload = "\n".join(fresh) if len(fresh) < 10 else EVERYTHING
     try:
         if connection.connection is not None:
-            connection.connection.execute("SELECT pg_notify(%s, %s)", [CHANNEL, payload])
+            connection.connection.execute(_notify_sql(payload))
     except psycopg.Error as error:
         # The job is committed. An error here would make its caller schedule it again.
         connection.errors_occurred = True
         logger.debug("Could not send a wake-up: %s", error)
+
+
+@lru_cache(maxsize=1024)
+def _notify_sql(payload: str) -> bytes:
+    return SQL("NOTIFY {}, {}").format(Identifier(CHANNEL), payload).as_bytes(None)
