@@ -39,4 +39,6 @@ class IntervalLockFactory(factory.django.DjangoModelFactory):
     method = "echo"
     params = factory.LazyFunction(dict)
     interval = timedelta(minutes=1)
-    next_run_at = factory.LazyFunction(lambda: timezone.now() + timedelta(minutes=1))
+    next_run_at = factory.LazyAttribute(
+        lambda lock: timezone.now() + (lock.interval or timedelta(minutes=1))
+    )

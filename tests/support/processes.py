@@ -12,6 +12,8 @@ from .servers import Watchdog
 from .waiting import wait_until
 
 SUPERVISOR, WORKERS, GROUP, TREE = "supervisor", "workers", "group", "tree"
+# A worker's main thread and its lifeline to the supervisor.
+THREADS_WHILE_BOOTING = 2
 
 
 def is_alive(process):
@@ -82,6 +84,13 @@ class Process:
                 if "--multiprocessing-fork" in process.cmdline():
                     found.append(process)
         return found
+
+    def is_serving(self):
+        """Whether every worker has set Django up and started its dispatcher."""
+        with contextlib.suppress(psutil.Error):
+            threads = [worker.num_threads() for worker in self.workers()]
+            return min(threads, default=0) > THREADS_WHILE_BOOTING
+        return False
 
     def signal(self, signum, to=SUPERVISOR):
         """GROUP is what a terminal's Ctrl-C reaches; TREE is what systemd's stop reaches."""

@@ -88,7 +88,7 @@ class Site(contextlib.ExitStack):
         __tracebackhide__ = True
         process = self.spawn("runprocessor", *flags, **options)
         if wait:
-            process.wait_for(process.workers, 60, f"the workers of {process}")
+            process.wait_for(process.is_serving, 60, f"the workers of {process}")
         return process
 
     def burst(self, *flags, timeout=60, **options):

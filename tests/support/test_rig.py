@@ -4,14 +4,27 @@ import select
 import signal
 import time
 from contextlib import closing
+from datetime import timedelta
 
 import psutil
 import psycopg
 import pytest
 
-from tests.support import SUPERVISOR, TO_CLIENT, TO_SERVER, holds_for, is_alive, wait_until
+from task_coordinator import schedule
+from tests.support import (
+    SUPERVISOR,
+    TO_CLIENT,
+    TO_SERVER,
+    handler,
+    holds_for,
+    is_alive,
+    wait_for_status,
+    wait_until,
+)
+from tests.support.factories import IntervalLockFactory, JobFactory
 from tests.testapp.models import Note
 
+ROLES = ["dispatcher", "heartbeat", "listener"]
 FAMILY = """
 import multiprocessing, os, time
 
@@ -52,6 +65,28 @@ def test_child_shares_the_settings_database_and_ledger(site, ledger, settings):
     assert script.wait() == 0
     assert Note.objects.get().text == settings.GREETING == "hello"
     assert ledger.wait("wrote").pid == script.pid
+
+
+def test_processor_runs_the_rows_that_the_factories_make(site, ledger):
+    job = JobFactory(params={"n": 1})
+    lock = IntervalLockFactory(interval=timedelta(milliseconds=200))
+    processor = site.start("--processes", "2")
+    workers = [worker.pid for worker in processor.workers()]
+    assert len(workers) == 2
+    assert wait_for_status(job, "succeeded").result == {"n": 1}
+    assert ledger.wait("start", job).pid in workers
+    wait_until(lock.runs.filter(status="succeeded").exists)
+    assert processor.stop() == 0
+
+
+def test_proxy_knows_a_processors_connections_by_role(site, proxy, ledger):
+    site.configure(JOB_HANDLERS={"hold": handler("hold")})
+    site.start("--processes", "1", via=proxy)
+    job = schedule("hold", {})
+    ledger.wait("start", job)
+    wait_until(lambda: {link.role for link in proxy.links()} >= set(ROLES))
+    ledger.open_gate()
+    wait_for_status(job, "succeeded")
 
 
 def test_orphans_are_found_frozen_and_killed(site):
