@@ -1,0 +1,266 @@
+"""Helpers for a site's tests. They take the processor's own steps, in the calling thread."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from datetime import datetime, timedelta
+from itertools import count
+from math import inf
+from typing import Any
+
+import psycopg
+from django.db import connections
+
+from task_coordinator import definitions, options, registry
+from task_coordinator.durations import Duration, parse_duration
+from task_coordinator.exceptions import InvalidTransition
+from task_coordinator.execution import attempts, outcomes
+from task_coordinator.execution.hygiene import clean_context
+from task_coordinator.models import IntervalLock, Job
+from task_coordinator.processor import stops
+from task_coordinator.processor.logs import Reporter
+from task_coordinator.registry import Handler
+from task_coordinator.scheduler import Scheduler
+from task_coordinator.store import claiming, clock, leases, promoter, recording, successes, ticks
+from task_coordinator.store import schedules as stored_schedules
+from task_coordinator.store.claims import Claim, Tether
+
+__all__ = ["run_jobs", "time_out"]
+
+logger = logging.getLogger("task_coordinator")
+
+#: Nothing renews it, and it must outlast a pause in a debugger.
+_LEASE = timedelta(days=1)
+
+
+def run_jobs(
+    until: Duration | datetime | None = None,
+    *,
+    methods: Iterable[str] | str | None = None,
+    schedules: bool = False,
+    raise_errors: bool = True,
+    max_jobs: int = 1000,
+    using: str | None = None,
+) -> list[Job]:
+    """Runs the due jobs, and those that fall due up to `until`. Returns them as they then are."""
+    handlers = registry.select([methods] if isinstance(methods, str) else methods)
+    most = options.argument("max_jobs", options.integer(1, 10**9), max_jobs)
+    horizon = options.argument("until", _parse_until, until)
+    using = Scheduler(using).database
+    ran: dict[int, Job] = {}
+    with _claimant(using, handlers) as claimant, ExitStack() as clock_changes:
+        agenda = _Agenda(using, handlers, claimant, horizon, schedules, clock_changes)
+        for _ in range(most):
+            if (claim := agenda.next_claim()) is None:
+                break
+            ran[claim.id] = claim.job
+            exception = _attempt(using, claim, claimant.tether)
+            if exception is not None and (raise_errors or isinstance(exception, KeyboardInterrupt)):
+                raise exception
+        else:
+            logger.warning("run_jobs() stopped at max_jobs (%d). More jobs may be due.", most)
+    stored = Job.objects.using(using).in_bulk(ran)
+    return [stored.get(pk, job).pin() for pk, job in ran.items()]
+
+
+def time_out(job: Job) -> Job:
+    """Acts out the death of the job's worker, without calling its handler. Refreshes the job."""
+    using = job.database
+    job.refresh_from_db(using)
+    handler = registry.known().get(job.method) or registry.declared(job.method)
+    if job.status == "running":
+        claim = Claim(job, job.claim, handler, time.monotonic())  # type: ignore[arg-type]
+    else:
+        claim = _claim_out_of_turn(using, job, handler)
+    outcomes.conclude(claim, stops.crashed(-signal.SIGKILL))
+    with _committing():
+        Reporter().outcomes(recording.record(using, [claim], revoke=True).saved)
+    job.refresh_from_db(using)
+    return job
+
+
+class _Agenda:
+    """Finds the next job, and puts the clock forward whenever none is due."""
+
+    def __init__(
+        self,
+        using: str,
+        handlers: Mapping[str, Handler],
+        claimant: claiming.Claimant,
+        until: timedelta | datetime,
+        with_schedules: bool,
+        clock_changes: ExitStack,
+    ) -> None:
+        self._using, self._handlers, self._claimant = using, handlers, claimant
+        self._with_schedules, self._clock_changes = with_schedules, clock_changes
+        self._last_turns, self._turns = dict.fromkeys(handlers, 0), count(1)
+        if with_schedules:
+            stored_schedules.save(using, [*definitions.declared().values()], claimant.processor)
+        self._began = clock.now(using)
+        self._end = until if isinstance(until, datetime) else self._began + until
+        #: The seconds that it may yet skip. The time that jobs take does not count against them,
+        #: so that "10min" reaches a retry with that backoff.
+        self._allowance = (self._end - self._began).total_seconds()
+
+    def next_claim(self) -> Claim | None:
+        while True:
+            wait = _promote(self._using)
+            heads = claiming.heads(self._using, self._handlers)
+            for method in sorted(heads, key=lambda m: (heads[m].rank, self._last_turns[m], m)):
+                request = claiming.Request(self._handlers[method], 1, 1)
+                done = claiming.claim(self._using, self._claimant, request)
+                if done.claims:
+                    self._last_turns[method] = next(self._turns)
+                    return done.claims[0]
+                wait = min(wait, inf if done.retry_in is None else done.retry_in)
+            if not self._tick(wait):
+                if wait > self._allowance:
+                    return None
+                self._skip(wait)
+
+    def _tick(self, within: float) -> bool:
+        """Takes the next tick, if it comes within that many seconds."""
+        if not self._with_schedules:
+            return False
+        unserved = IntervalLock.objects.using(self._using).exclude(method__in=[*self._handlers])
+        ignored = set(unserved.values_list("id", flat=True))
+        while (instant := ticks.next_tick(self._using, ignored)) and instant <= self._end:
+            if (wait := (instant - clock.now(self._using)).total_seconds()) > within:
+                break
+            self._skip(wait)
+            known = len(ignored)
+            # As of the tick itself, so that a slow test machine misses none.
+            ticked = ticks.tick(self._using, max(instant, self._began), ignored)
+            if ticked > len(ignored) - known:
+                return True
+            if not ticked:
+                break
+        return False
+
+    def _skip(self, seconds: float) -> None:
+        if seconds > 0:
+            self._allowance -= seconds
+            self._clock_changes.enter_context(clock.running_ahead(timedelta(seconds=seconds)))
+
+
+def _parse_until(value: object) -> timedelta | datetime:
+    if isinstance(value, datetime):
+        return clock.parse_instant(value)
+    return timedelta(0) if value is None else parse_duration(value)
+
+
+@contextmanager
+def _claimant(using: str, methods: Iterable[str]) -> Iterator[claiming.Claimant]:
+    profile = leases.Profile([*methods], [], 1)
+    leases.renew(using, profile, _LEASE)
+    try:
+        yield claiming.Claimant(profile.id, 1, Tether(lambda: False, lambda: None))
+    finally:
+        if not _is_broken(connections[using]):
+            leases.give_back(using, profile.id)
+
+
+def _promote(using: str) -> float:
+    """Moves on every waiting job that can be. Returns the seconds until another can."""
+    with _committing():
+        while (outlook := promoter.look(using)).seconds_until_work <= 0:
+            if not promoter.advance(using, outlook):
+                return inf
+    return outlook.seconds_until_work
+
+
+def _claim_out_of_turn(using: str, job: Job, handler: Handler) -> Claim:
+    if job.status == "scheduled":
+        job.reschedule()
+    _promote(using)
+    job.refresh_from_db(using)
+    if job.status != "ready":
+        raise InvalidTransition(
+            f"Job {job.pk} is {job.status}, and cannot time out: no processor would be running it."
+        )
+    position = claiming.Position(-job.priority, clock.aware(job.run_at), job.pk)
+    unlimited = replace(handler, concurrency=None, rate_limit=None)
+    with _claimant(using, [job.method]) as claimant:
+        claims = claiming.claim(using, claimant, claiming.Request(unlimited, 1, 1, position)).claims
+    if not claims:
+        raise InvalidTransition(f"Job {job.pk} cannot start, as its method is paused. Resume it.")
+    return claims[0]
+
+
+def _attempt(using: str, claim: Claim, tether: Tether) -> BaseException | None:
+    """Runs and records the attempt. Returns what its handler, or a hook of it, raised."""
+    try:
+        with _committing(), _shielding():
+            clean_context().run(attempts.run, claim, attempts.Guard())
+        exception = claim.outcome.exception
+    except Exception as error:
+        exception = claim.outcome.exception or error
+        if claim.saved is not None:
+            logger.exception("%s succeeded, then an on_commit hook raised", claim.job)
+        else:  # Outside a test's transaction, the hook would have raised in the handler.
+            outcomes.conclude(claim, outcomes.of_exception(exception))
+    with _committing():
+        if tether.progress:
+            recording.save_progress(using, tether.progress)
+            tether.progress.clear()
+        if claim.saved is None:
+            Reporter().outcomes(recording.record(using, [claim]).saved)
+        else:
+            Reporter().successes([claim])
+            successes.announce_all(using, [claim])
+    return exception
+
+
+def _in_test_transactions() -> list[Any]:
+    return [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
+
+
+@contextmanager
+def _committing() -> Iterator[None]:
+    """Runs the on_commit hooks that the block adds to a transaction which will never commit."""
+    marks = [(connection, len(connection.run_on_commit)) for connection in _in_test_transactions()]
+    try:
+        yield
+        while pending := [(each, mark) for each, mark in marks if each.run_on_commit[mark:]]:
+            connection, mark = pending[0]
+            _, hook, is_robust = connection.run_on_commit.pop(mark)
+            try:
+                with _shielding():
+                    hook()
+            except Exception:
+                if not is_robust:
+                    raise
+                logger.exception("The on_commit hook %r raised", hook)
+    finally:
+        for connection, mark in marks:
+            del connection.run_on_commit[mark:]
+
+
+@contextmanager
+def _shielding() -> Iterator[None]:
+    """Keeps a database error in the block from ruining the test's transaction.
+
+    atomic() would also undo the writes of a block that merely raises, and forbid durable ones.
+    """
+    savepoints = [(connection, connection.savepoint()) for connection in _in_test_transactions()]
+    try:
+        yield
+    finally:
+        for connection, savepoint in savepoints:
+            if _is_broken(connection):
+                connection.needs_rollback = False
+                connection.savepoint_rollback(savepoint)
+            connection.savepoint_commit(savepoint)
+
+
+def _is_broken(connection: Any) -> bool:
+    raw = connection.connection
+    return bool(connection.needs_rollback) or (
+        isinstance(raw, psycopg.Connection)
+        and raw.info.transaction_status == psycopg.pq.TransactionStatus.INERROR
+    )
