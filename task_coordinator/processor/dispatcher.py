@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import inf
@@ -67,11 +68,12 @@ class Dispatcher(Chore):
         self._next_sweep = self._promote_by = inf
         self._next_progress = 0.0
         self._to_wake: set[str] = set()
+        self._heard: deque[set[str]] = deque()
         #: Set when it has drained, and holds nothing.
         self.done = threading.Event()
 
     def hear(self, topics: set[str]) -> bool:
-        self._lanes.hear(topics)
+        self._heard.append(topics)  # A slot's thread may be in the middle of a step.
         return True
 
     def on_error(self) -> None:
@@ -79,6 +81,8 @@ class Dispatcher(Chore):
 
     def step(self) -> float:
         now = time.monotonic()
+        while self._heard:
+            self._lanes.hear(self._heard.popleft())
         self._collect(now)
         if self._claimant.tether.progress and (self._unrecorded or now >= self._next_progress):
             self._save_progress(now)

@@ -26,9 +26,11 @@ logger = logging.getLogger("task_coordinator")
 
 
 class Slots:
-    def __init__(self, board: Board, on_idle: Callable[[], None]) -> None:
+    def __init__(
+        self, board: Board, wake: Callable[[], None], take_round: Callable[[], None]
+    ) -> None:
         self.board = board
-        self.on_idle = on_idle
+        self._wake, self._take_round = wake, take_round
         self.lock = threading.Lock()
         self.free = list(reversed(range(board.slots)))
         self.free_cells = list(range(len(board.cells)))
@@ -114,7 +116,11 @@ class Slots:
                 runner.crew.idle.append(runner)
         self._threads.staff()
         self._tasks.staff()
-        self.on_idle()
+        # A round blocks, so it is not for the event loop, or a thread that others may need.
+        if runner.crew is self._threads and not self.occupants and not runner.is_abandoned:
+            self._take_round()
+        else:
+            self._wake()
 
     def close(self) -> None:
         for runner in (*self._threads.everyone, *self._tasks.everyone):

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 from task_coordinator.conf import conf
 from task_coordinator.processor.bell import Bell
-from task_coordinator.processor.board import GRACE, Board, Stop
+from task_coordinator.processor.board import Board, Stop
 from task_coordinator.processor.courier import Courier
 from task_coordinator.processor.dispatcher import Dispatcher, Lifespan
-from task_coordinator.processor.loop import Loop
+from task_coordinator.processor.helped_loop import HelpedLoop
 from task_coordinator.processor.slots import Slots
 from task_coordinator.registry import Handler
 from task_coordinator.store import wakeups
@@ -38,13 +38,15 @@ class Worker:
         self._using, self._board, self._bell = using, board, bell
         self._owns_process = owns_process
         self._courier = Courier()
-        self.slots = Slots(board, on_idle=bell.ring)
+        self.slots = Slots(board, bell.ring, take_round=lambda: self._loop.help())
         claimant = Claimant(processor, number, Tether(lambda: bool(board.stopping), bell.ring))
         self._dispatcher = Dispatcher(
             using, handlers, claimant, self.slots, self._courier, lifespan
         )
         patience = max(conf().lease.total_seconds() / 2, 2)
-        self._loop = Loop(using, "dispatcher", [self._dispatcher], self._courier, patience, bell)
+        self._loop: HelpedLoop = HelpedLoop(
+            using, "dispatcher", [self._dispatcher], self._courier, patience, bell
+        )
 
     @property
     def has_died(self) -> bool:
@@ -67,14 +69,19 @@ class Worker:
                 self.slots.interrupt(stop.slot)
             else:
                 wait = min(wait, stop.at - now)
+        self._board.watched_at = now
         for stop in self._board.overdue(stops, now):
             self._give_up_on(stop, now)
+        # With no job and no claim in doubt, a stop need not wait for the database to come back.
+        if self._board.draining and self._loop.is_failing and not self._board.busy:
+            self._board.done = True
+            return False
         return not self.has_died and not self._dispatcher.done.wait(wait)
 
     def close(self) -> None:
         wakeups.subscribers[self._using].remove(self._bell.ring)
         self._loop.stop(at_once=not self._dispatcher.done.is_set())
-        self._courier.stop(GRACE)
+        self._courier.stop()
         self.slots.close()
 
     def _give_up_on(self, stop: Stop, now: float) -> None:
