@@ -143,7 +143,8 @@ def _write_object(value: dict[object, object], room: int, depth: int) -> str:
         if not isinstance(key, str):
             raise _Refusal(f"has the key {quote(key)}, which is not a string.")
         try:
-            member = f"{_write_string(key, room)}:{_write(item, room, depth)}"
+            name = _write_string(key, room)
+            member = f"{name}:{_write(item, room - len(name), depth)}"
         except _Refusal as refusal:
             refusal.path.append(key)
             raise

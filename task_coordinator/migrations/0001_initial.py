@@ -375,6 +375,7 @@ class Migration(migrations.Migration):
                     "parent",
                     models.ForeignKey(
                         db_constraint=False,
+                        db_index=False,
                         on_delete=django.db.models.deletion.DO_NOTHING,
                         related_name="dependant_links",
                         to="task_coordinator.job",
@@ -565,6 +566,10 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="dependency",
             index=models.Index(fields=["job", "state"], name="tc_dependency_job"),
+        ),
+        migrations.AddIndex(
+            model_name="dependency",
+            index=models.Index(fields=["parent", "state"], name="tc_dependency_parent"),
         ),
         migrations.AddIndex(
             model_name="dependency",

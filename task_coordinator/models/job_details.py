@@ -34,7 +34,7 @@ class Dependency(models.Model):
         Job, models.DO_NOTHING, related_name="parent_links", db_constraint=False, db_index=False
     )
     parent = models.ForeignKey(
-        Job, models.DO_NOTHING, related_name="dependant_links", db_constraint=False
+        Job, models.DO_NOTHING, related_name="dependant_links", db_constraint=False, db_index=False
     )
     needs_success = models.BooleanField()
     state = models.CharField(max_length=7, choices=Need)
@@ -43,6 +43,7 @@ class Dependency(models.Model):
         default_permissions = ()
         indexes = [
             models.Index(fields=["job", "state"], name="tc_dependency_job"),
+            models.Index(fields=["parent", "state"], name="tc_dependency_parent"),
             models.Index(fields=["id"], name="tc_dependency_check", condition=Q(state="check")),
         ]
 

@@ -102,7 +102,9 @@ class Dispatcher(Chore):
     def _collect(self, now: float) -> None:
         finished = self._slots.finished
         if claims := [finished.popleft() for _ in range(len(finished))]:
-            self._lanes.measure(claims)
+            started = [claim for claim in claims if claim.cell >= 0]
+            self._lanes.measure(started)
+            self._jobs_left += len(claims) - len(started)
             if committed := [claim for claim in claims if claim.saved]:
                 is_awaited = any(claim.saved and claim.saved.is_awaited for claim in committed)
                 self._settle_successes(committed, Recorded(len(committed), is_awaited))
@@ -138,9 +140,11 @@ class Dispatcher(Chore):
         elif succeeded:
             self._unrecorded = []
             self._settle_successes(succeeded, recorded)
-        if claims:
+        if claims and self._board.may_start(now, time.monotonic()):
             self._to_wake.discard(claims[0].handler.method)
             self._slots.give(claims)
+        else:  # If the lease lapsed while the reply was on its way, they may be another's by now.
+            self._slots.finished.extend(claims)
         return bool(claims)
 
     def _capacity(self, leaving: int, now: float) -> tuple[int, int]:
