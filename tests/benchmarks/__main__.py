@@ -1,6 +1,7 @@
 """Benchmark this project beside its peers, on one PostgreSQL at its defaults with fsync on.
 
 Progress goes to standard error, the table to standard output, and figures to .cache/benchmarks/.
+django-ox needs Python 3.12 or later; in an older environment it is shown as not installed.
 """
 
 import argparse

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from django.apps import apps
 from django.db import connection
+from django.db.models import F
 
 import task_coordinator
 
@@ -45,21 +46,21 @@ def tick_lateness(system, ticks):
     return 1000 * p95(late)
 
 
-def mass_tick(system, schedules, **timing):
-    """Seconds from a tick that all schedules share until each has its job."""
-    add_schedules(schedules, **timing)
+def mass_tick(system, schedules):
+    """Seconds from when all schedules fall due until each has its job."""
+    add_schedules(schedules, cron="0 9 * * *")
     locks = apps.get_model("task_coordinator.IntervalLock").objects
     with Workers(system.commands()) as workers:
         system.add({"n": 0})
-        workers.wait(lambda: system.ended_as_expected(), "the processor to start", interval=0.05)
+        workers.wait(system.ended_as_expected, "the processor to start", interval=0.05)
         workers.wait_quiet()
-        # Brought forward, rather than waited for, but by more than the processor's longest sleep.
-        tick = datetime.now(UTC) + timedelta(seconds=1.5)
-        locks.update(next_run_at=tick)
-        time.sleep(tick.timestamp() - time.time())
+        # Rather than wait for a whole minute, put them back to their last tick.
+        locks.update(next_run_at=F("next_run_at") - timedelta(days=1))
+        start = time.perf_counter()
+        locks.first().skip(0)  # Any edit wakes the processor.
         with profiled():
             workers.wait(lambda: system.count() > schedules, "a job for each", interval=0.025)
-            seconds = time.time() - tick.timestamp()
+            seconds = time.perf_counter() - start
     if (jobs := system.count() - 1) != schedules:
         raise AssertionError(f"{schedules:,} schedules made {jobs:,} jobs")
     return seconds
@@ -76,7 +77,7 @@ SCENARIOS = [
     Scenario(
         "mass-tick",
         "10,000 cron schedules, due together, all have their jobs",
-        Trial(Ours("tick"), mass_tick, 10_000, {"cron": "0 9 1 * *"}),
+        Trial(Ours("tick"), mass_tick, 10_000),
         must=at_most(2),
         unit="s",
     ),
