@@ -100,7 +100,9 @@ def profiled():
     lines = collections.Counter()
     for row in Path(path).read_text().splitlines():
         stack, _, samples = row.rpartition(" ")
-        lines[stack.rpartition(";")[2]] += int(samples)
+        # The trial's own sleeps are often mistaken for work.
+        if "tests/support/waiting.py" not in stack:
+            lines[stack.rpartition(";")[2]] += int(samples)
     for line, samples in lines.most_common(20):
         print(f"    {samples / lines.total():6.1%}  {line}", file=sys.stderr)
     print(f"    Whole stacks: {path}", file=sys.stderr, flush=True)
