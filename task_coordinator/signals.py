@@ -23,16 +23,22 @@ job_timed_out = Signal()
 #: The job starts in the place of a run that nobody could stop.
 possible_overrun = Signal()
 
+# `send_robust` lets SystemExit out, and itself raises for a failing receiver that has no name.
+_ESCAPING = (Exception, SystemExit)
+
 
 def send(signal: Signal, job: Job) -> None:
     try:
         _log_failures(signal.send_robust(type(job), job=job), job)
-    except SystemExit:
-        logger.exception("A signal receiver tried to exit for %s", job)
+    except _ESCAPING:
+        logger.exception("A signal receiver raised for %s", job)
 
 
 async def asend(signal: Signal, job: Job) -> None:
-    _log_failures(await signal.asend_robust(type(job), job=job), job)
+    try:
+        _log_failures(await signal.asend_robust(type(job), job=job), job)
+    except _ESCAPING:
+        logger.exception("A signal receiver raised for %s", job)
 
 
 def _log_failures(responses: list[tuple[Any, Any]], job: Job) -> None:

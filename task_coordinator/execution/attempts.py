@@ -7,8 +7,8 @@ import inspect
 import logging
 import threading
 import time
-from collections.abc import Awaitable
-from contextlib import AsyncExitStack, ExitStack
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack, suppress
 from typing import Any
 
 from asgiref.sync import async_to_sync, sync_to_async
@@ -93,7 +93,16 @@ async def arun(claim: Claim, guard: Guard) -> None:
     if exception is None and claim.stop is None and not callable(claim.handler.backoff):
         _finish(claim, value, None)
     else:  # A backoff may use the ORM, which Django forbids on the event loop.
-        await sync_to_async(_finish)(claim, value, exception)
+        await off_the_loop(_finish, claim, value, exception)
+
+
+async def off_the_loop(function: Callable[..., None], *args: object) -> None:
+    """Calls it on the slot's thread, to its end: a handler can leave its own task cancelled."""
+    call = asyncio.ensure_future(sync_to_async(function)(*args))
+    while not call.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.shield(call)
+    call.result()
 
 
 def _finish(claim: Claim, value: object, exception: BaseException | None) -> None:
@@ -111,7 +120,7 @@ def _finish(claim: Claim, value: object, exception: BaseException | None) -> Non
     elif value is None:
         claim.outcome = SUCCEEDED
     else:
-        outcomes.conclude(claim, value if type(value) is Outcome else outcomes.of_return(value))
+        outcomes.conclude(claim, outcomes.of_return(value))
 
 
 def _call(claim: Claim, guard: Guard) -> object:

@@ -2,6 +2,7 @@
 
 import contextvars
 import select
+import threading
 import time
 from contextlib import suppress
 from typing import Any
@@ -10,9 +11,9 @@ import psycopg
 from django.core.cache import caches
 from django.db import Error, connections
 
-#: After this many idle seconds, a firewall may have dropped a connection without a word.
+#: Seconds between tests of a connection, which a firewall may have dropped without a word.
 _TRUSTED_FOR = 1.0
-_IDLE = psycopg.pq.TransactionStatus.IDLE
+_IDLE, _ACTIVE = psycopg.pq.TransactionStatus.IDLE, psycopg.pq.TransactionStatus.ACTIVE
 
 
 def clean_context() -> contextvars.Context:
@@ -27,24 +28,26 @@ class Connections:
 
     def __init__(self) -> None:
         self._all: list[Any] = [*connections.all()]
-        self._last_used = 0.0
+        self._trusted_until = 0.0
 
     def check(self) -> None:
         """Before a job: has Django test a doubtful connection, when the job first uses it."""
+        now = time.monotonic()
+        if not (is_trusted := now < self._trusted_until):
+            self._trusted_until = now + _TRUSTED_FOR
         for connection in self._all:
             if connection.connection is not None:
-                is_recent = time.monotonic() - self._last_used < _TRUSTED_FOR
                 connection.health_check_enabled = True
-                connection.health_check_done = is_recent and _is_quiet(connection)
+                if connection.health_check_done and not (is_trusted and _is_quiet(connection)):
+                    connection.health_check_done = False
 
     def tidy(self, distrust: bool = False) -> bool:
         """After a job. Tells whether it left a transaction open, which is now rolled back."""
         left_open = False
         for connection in self._all:
+            connection.queries_log.clear()
             if connection.connection is None and not connection.in_atomic_block:
                 continue
-            self._last_used = time.monotonic()
-            connection.queries_log.clear()
             is_open = _in_transaction(connection)
             left_open |= is_open
             is_changed = connection.autocommit != connection.settings_dict["AUTOCOMMIT"]
@@ -54,18 +57,28 @@ class Connections:
                 _discard(connection)
         return left_open
 
-    def cancel_queries(self) -> None:
-        """From another thread: no exception reaches one that waits for the database."""
+    def cancel_queries(self, by_signal: bool = False) -> None:
+        """From another thread, and at once: no exception reaches one that waits for the database.
+
+        A needless request could arrive late, and cancel a query of the handler's `finally` block.
+        So none is sent for an idle connection, or where a signal makes psycopg send its own.
+        """
         for connection in self._all:
             raw = connection.connection
             with suppress(Exception):
                 if isinstance(raw, psycopg.Connection):
-                    raw.cancel_safe(timeout=2)
+                    if not by_signal and raw.pgconn.transaction_status == _ACTIVE:
+                        threading.Thread(target=_cancel_query, args=[raw], daemon=True).start()
                 elif raw is not None and connection.vendor == "sqlite":
                     raw.interrupt()
 
     def close(self) -> None:
         self.tidy(distrust=True)
+
+
+def _cancel_query(raw: psycopg.Connection[Any]) -> None:
+    with suppress(psycopg.Error):
+        raw.cancel_safe(timeout=2)
 
 
 def _is_quiet(connection: Any) -> bool:

@@ -15,7 +15,9 @@ _REPORTED_FAILURE = 'The handler returned "success": false.'
 def of_return(value: object) -> Outcome:
     if value is None:
         return SUCCEEDED
-    failed = isinstance(value, dict) and value.get("success") is False
+    if type(value) is Outcome:
+        return value
+    failed = isinstance(value, dict) and dict.get(value, "success") is False
     result, error = None, _REPORTED_FAILURE if failed else ""
     try:
         result = payloads.encode(value, conf().max_payload_bytes, "result")

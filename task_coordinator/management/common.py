@@ -2,6 +2,7 @@
 
 from argparse import ArgumentTypeError
 from collections.abc import Callable
+from contextlib import closing
 from typing import TypeVar
 
 from django.core.management.base import CommandError, CommandParser
@@ -11,6 +12,7 @@ from django.db.migrations.executor import MigrationExecutor
 from task_coordinator.checks import database_mistakes
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.scheduler import Scheduler
+from task_coordinator.store import sessions
 
 T = TypeVar("T")
 
@@ -45,6 +47,10 @@ def usable_database(alias: str | None) -> str:
         raise CommandError(mistake)
     connection = connections[using]
     try:
+        if connection.vendor == "postgresql" and connection.connection is None:
+            # Django's own would wait for minutes, and its pool would hide the cause.
+            with closing(sessions.apart(using, "probe")) as probe:
+                probe.ensure_connection()
         executor = MigrationExecutor(connection)
         is_behind = executor.migration_plan(executor.loader.graph.leaf_nodes("task_coordinator"))
     except Error as error:

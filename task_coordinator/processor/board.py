@@ -70,6 +70,8 @@ class Board:
     booted = _Number(7)
     busy = _Number(8)
     done = _Number(9)
+    #: When the worker's own watch last ran.
+    watched_at = _Number(10)
 
     def __init__(self, memory: Any, slots: int) -> None:
         self.slots = slots

@@ -16,9 +16,11 @@ from weakref import WeakSet
 
 import django
 import psycopg
+from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 from django.db.backends.signals import connection_created
 
+from task_coordinator.exceptions import UnknownMethod
 from task_coordinator.processor.bell import Bell
 from task_coordinator.processor.board import Board
 
@@ -51,6 +53,8 @@ def main(orders: Orders, processor: int, number: int, memory: Any, bell: Bell) -
     for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, drain)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    os.register_at_fork(after_in_child=_restore_signals)
+    connection_created.connect(_end_queries_with_us)
     for alias, name in orders.database_names.items():
         connections.settings[alias]["NAME"] = name
     django.setup()
@@ -64,8 +68,10 @@ def _serve(orders: Orders, processor: int, number: int, board: Board, bell: Bell
     from task_coordinator.processor.worker import Worker
 
     logs.configure(orders.verbosity)
-    connection_created.connect(_end_queries_with_us)
-    handlers = registry.with_follow_ups(orders.methods)
+    try:
+        handlers = registry.with_follow_ups(map(registry.require, orders.methods))
+    except (ImproperlyConfigured, UnknownMethod) as error:
+        sys.exit(str(error))  # The code on disk has changed since the supervisor started.
     lifespan = Lifespan(orders.max_jobs, orders.max_memory)
     worker = Worker(orders.using, handlers, processor, number, board, bell, lifespan, True)
     main_thread = worker.slots.enlist_main_thread()
@@ -81,9 +87,16 @@ def _serve(orders: Orders, processor: int, number: int, board: Board, bell: Bell
         worker.close()
 
     gc.freeze()  # Or every full collection would walk all of Django.
+    gc.set_threshold(10_000)  # Or the jobs of one round would set off several.
     worker.start()
     threading.Thread(target=watch, name="coordinator watch", daemon=True).start()
     main_thread.serve()
+
+
+def _restore_signals() -> None:
+    """Or terminating a process that a handler forked would drain the worker instead."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _die_with_parent() -> None:

@@ -1,5 +1,6 @@
 """Calls signal receivers on a thread of their own, so that a slow one holds up no loop."""
 
+import logging
 import queue
 import threading
 
@@ -8,6 +9,11 @@ from django.dispatch import Signal
 from task_coordinator import signals
 from task_coordinator.execution.hygiene import Connections, clean_context
 from task_coordinator.models import Job
+
+logger = logging.getLogger("task_coordinator")
+
+#: Seconds that a stop waits for any one delivery.
+_PATIENCE = 10.0
 
 
 class Courier:
@@ -25,18 +31,21 @@ class Courier:
     def send(self, signal: Signal, job: Job) -> None:
         self._queue.put((signal, job))
 
-    def stop(self, timeout: float) -> None:
-        """Delivers what is queued, for as long as each delivery takes less than `timeout`."""
+    def stop(self) -> None:
+        """Delivers what is queued, unless a receiver hangs."""
         self._queue.put(None)
         left = -1
         while self._thread.is_alive() and left != (left := self.backlog):
-            self._thread.join(timeout)
+            self._thread.join(_PATIENCE)
 
     def _run(self) -> None:
         context, connections = clean_context(), Connections()
         while delivery := self._queue.get():
             connections.check()
-            context.copy().run(signals.send, *delivery)
+            try:
+                context.copy().run(signals.send, *delivery)
+            except BaseException:  # Nothing interrupts this thread, so a receiver raised it.
+                logger.exception("A signal receiver raised for %s", delivery[1])
             connections.tidy()
             self._queue.task_done()
         connections.close()

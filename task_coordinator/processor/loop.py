@@ -87,6 +87,10 @@ class Loop:
     def is_healthy(self) -> bool:
         return not self.has_died and not self._cuts
 
+    @property
+    def is_failing(self) -> bool:
+        return bool(self._errors)
+
     def _cut(self) -> None:
         with suppress(AttributeError, OSError, psycopg.Error):
             descriptor = os.dup(self._connection.connection.pgconn.socket)
@@ -136,7 +140,7 @@ class Loop:
 
     def _recover(self, error: Exception) -> float:
         """Returns how long to wait before trying again."""
-        if _is_contention(error.__cause__):
+        if _is_contention(error.__cause__ or error):
             return 0.01
         if not self._errors and not self._is_stopping:
             cause = " ".join(str(error).split())[:300]
@@ -148,7 +152,7 @@ class Loop:
         return float(min(0.02 * 2 ** min(self._errors, 6), 1, self._patience / 4))
 
 
-def _is_contention(cause: BaseException | None) -> bool:
+def _is_contention(cause: BaseException) -> bool:
     if isinstance(cause, psycopg.errors.LockNotAvailable | psycopg.errors.DeadlockDetected):
         return True
     return getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))

@@ -11,11 +11,12 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 
 from task_coordinator.exceptions import Interrupted
 from task_coordinator.execution import attempts
 from task_coordinator.execution.hygiene import Connections, clean_context
+from task_coordinator.processor.companion import Companion
 from task_coordinator.store.claims import Claim, Outcome
 
 if TYPE_CHECKING:
@@ -57,8 +58,8 @@ class Runner(attempts.Guard):
                     task.get_loop().call_soon_threadsafe(self._cancel, task)
             else:
                 self._interrupt_thread()
-        if self.connections:
-            threading.Thread(target=self.connections.cancel_queries, daemon=True).start()
+            if self.connections:
+                self.connections.cancel_queries(isinstance(self, MainRunner) and not task)
 
     def _cancel(self, task: asyncio.Task[object]) -> None:
         if self.task is task:
@@ -68,7 +69,7 @@ class Runner(attempts.Guard):
         pass
 
     def _tidy(self, claim: Claim) -> None:
-        # A stop can land anywhere, and its query cancellation can come late.
+        # A stop can land anywhere, even inside Django's own bookkeeping.
         is_stopped = claim.stop is not None
         if self.connections and self.connections.tidy(is_stopped) and not is_stopped:
             logger.warning("%s left a transaction open, which was rolled back", claim.job)
@@ -144,6 +145,8 @@ class TaskRunner(Runner):
         super().__init__(crew)
         self._loop = loop
         self._thread_key = ThreadSensitiveContext()
+        self._companion = Companion(self._adopt)
+        SyncToAsync.context_to_thread_executor[self._thread_key] = self._companion  # type: ignore[assignment]
         self._context: contextvars.Context | None = None
         self._current: asyncio.Task[None] | None = None
 
@@ -151,10 +154,8 @@ class TaskRunner(Runner):
         self._loop.call_soon_threadsafe(self._start)
 
     def dismiss(self) -> None:
-        if executor := SyncToAsync.context_to_thread_executor.pop(self._thread_key, None):
-            if self.connections:
-                executor.submit(self.connections.close)
-            executor.shutdown(wait=not self.is_abandoned)
+        del SyncToAsync.context_to_thread_executor[self._thread_key]
+        self._companion.shutdown(wait=self.claim is None)
 
     def _start(self) -> None:
         if self._context is None:
@@ -175,16 +176,15 @@ class TaskRunner(Runner):
                 self.connections.check()
             await attempts.arun(claim, self)
             # This queues behind any call that a cancelled handler left running on that thread.
-            if self._thread_key in SyncToAsync.context_to_thread_executor:
-                await sync_to_async(self._tidy_thread)(claim)
+            if self._companion.has_started:
+                await attempts.off_the_loop(self._tidy, claim)
             self.crew.end(self, claim)
             self._take_next(context)
         except Exception:
             self.crew.mourn()
 
-    def _tidy_thread(self, claim: Claim) -> None:
-        self.connections = self.connections or Connections()
-        self._tidy(claim)
+    def _adopt(self, connections: Connections) -> None:
+        self.connections = connections
 
 
 def run_event_loop(loop: asyncio.AbstractEventLoop) -> None:

@@ -16,6 +16,11 @@ from task_coordinator.processor.worker_process import WorkerProcess
 
 logger = logging.getLogger("task_coordinator")
 
+#: Signals within this many seconds are one: `timeout`, for one, sends to its child and its group.
+_ECHO = 0.03
+#: How many workers in a row may be killed as they start, by want of memory or a faulty library.
+_FALSE_STARTS = 5
+
 
 class Supervisor:
     def __init__(
@@ -32,7 +37,7 @@ class Supervisor:
         self._workers: list[WorkerProcess] = []
         self._numbers = count(1)
         self._bell = Bell()
-        self._signals = 0
+        self._signals = self._false_starts = 0
         self._is_stopping = False
         self._abort_at = 0.0
         self._failure: str | None = None
@@ -75,10 +80,17 @@ class Supervisor:
             if self._shutdown_timeout is not None:
                 self._abort_at = now + self._shutdown_timeout.total_seconds()
             if self._signals:
+                self._drain()
+                time.sleep(_ECHO)
+                self._signals = 1
                 logger.info("Stopping once the running jobs end. A second signal stops them too.")
         if self._signals > 1:
             self._abort_at = min(self._abort_at or now, now)
-        for worker in self._workers if self._is_stopping else ():
+        if self._is_stopping:
+            self._drain()
+
+    def _drain(self) -> None:
+        for worker in self._workers:
             worker.board.abort_at = self._abort_at
             if not worker.board.stopping:
                 worker.board.stopping = True
@@ -93,10 +105,15 @@ class Supervisor:
         for worker in [worker for worker in self._workers if not worker.process.is_alive()]:
             self._workers.remove(worker)
             code = worker.process.exitcode or 0
-            if code > 0 and not worker.board.booted:
-                self._failure = "A worker could not start. Mend the error above, and start again."
-            elif not worker.board.done and not worker.was_killed:
+            is_unexpected = not worker.board.done and not worker.was_killed
+            if is_unexpected:
                 logger.error("Worker process %d %s", worker.pid, stops.describe_exit(code))
+            if is_unexpected and not worker.board.booted:
+                self._false_starts += 1 if code < 0 else _FALSE_STARTS
+            else:
+                self._false_starts = 0
+            if self._false_starts >= _FALSE_STARTS:
+                self._failure = "A worker could not start. Mend the error above, and start again."
             self._upkeep.bury(worker.remains())
 
     def _watch(self) -> float:

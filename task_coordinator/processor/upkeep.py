@@ -15,12 +15,13 @@ from task_coordinator import definitions
 from task_coordinator.conf import conf
 from task_coordinator.processor import listener
 from task_coordinator.processor.bell import Bell
-from task_coordinator.processor.board import GRACE, Board, Reason
+from task_coordinator.processor.board import Board, Reason
 from task_coordinator.processor.courier import Courier
 from task_coordinator.processor.heartbeat import Heartbeat
 from task_coordinator.processor.loop import Chore, Loop
 from task_coordinator.processor.pruner import Pruner
 from task_coordinator.processor.recovery import DEATH, Recovery, Remains, Undertaker
+from task_coordinator.processor.tallier import Tallier
 from task_coordinator.processor.timekeeping import Promoter, Ticker
 from task_coordinator.registry import Handler
 from task_coordinator.store import leases, promoter, wakeups
@@ -57,6 +58,7 @@ class Upkeep:
         self.recovery = Recovery(using, lambda: self._heartbeat.may_judge)
         self.burst = BurstEnd(self, [*handlers])
         chores: list[Chore] = [self._undertaker, self.recovery, Orders(self), Pruner(using)]
+        chores.append(Tallier(using))
 
         lease, courier = conf().lease.total_seconds(), self._courier
         self._beating = Loop(using, "heartbeat", [self._heartbeat], courier, max(lease / 4, 1))
@@ -107,7 +109,7 @@ class Upkeep:
         # The caretaker gives the lease back, so the heartbeat must have ended by then.
         for loop in (self._timekeeper, self._beating, self._caretaker):
             loop.stop()
-        self._courier.stop(GRACE)
+        self._courier.stop()
 
     def enlist(self, number: int, post: Post) -> None:
         with self._posts_lock:
@@ -172,7 +174,7 @@ class BurstEnd(Chore):
         upkeep = self._upkeep
         if upkeep.ticker.has_caught_up and upkeep.recovery.has_caught_up and self._is_quiet():
             if promoter.is_drained(upkeep.using, self._methods, upkeep.id):
-                self.has_come = self.has_come or self._is_quiet()
+                self.has_come |= self._is_quiet() and not upkeep.ticker.tick_backlog()
             elif self._is_quiet():
                 upkeep.relay(wakeups.EVERYTHING)
         return 0.05

@@ -53,7 +53,8 @@ class WorkerProcess:
         """Deals with handlers that will not stop. Returns when to look again at the latest."""
         board = self.board
         running = board.stops()
-        if any(stop.at + 0.2 <= now for stop in running):
+        # Only when the worker's watch is stuck: a signal cuts short other jobs' system calls.
+        if any(board.watched_at < stop.at <= now - 0.2 for stop in running):
             with suppress(ProcessLookupError):
                 os.kill(self.pid, INTERRUPT)
         if overdue := board.overdue(running, now):

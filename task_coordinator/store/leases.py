@@ -17,6 +17,7 @@ from django.db.models import DateTimeField, Exists, Func, OuterRef, QuerySet
 from django.db.models.functions import Now
 
 from task_coordinator.conf import conf
+from task_coordinator.durations import MICROSECOND
 from task_coordinator.registry import Handler
 from task_coordinator.store import clock, sql, tables
 from task_coordinator.store.claims import Claim
@@ -34,14 +35,18 @@ class Profile:
 
 def renew(using: str, profile: Profile, lease: timedelta | None = None) -> None:
     lease = lease or conf().lease
-    with sql.writing(using):
+    connection = connections[using]
+    dialect = sql.dialect(connection)
+    # One statement: a connection lost inside a transaction would keep the row from its successor.
+    statement = f"""UPDATE task_coordinator_lease
+        SET heartbeat_at = {dialect.now}, expires_at = {dialect.later(dialect.now, "%(lease)s")}
+        WHERE id = %(id)s RETURNING id"""
+    if not sql.run(connection, statement, {"id": profile.id, "lease": lease // MICROSECOND}):
         now = clock.now(using)
-        times = {"heartbeat_at": now, "expires_at": now + lease}
-        if not _all(using).filter(id=profile.id).update(**times):
-            row = tables.Lease(**vars(profile), **times, started_at=now)
-            row.host, row.pid = socket.gethostname(), os.getpid()
-            row.process_started = psutil.Process().create_time() - psutil.boot_time()
-            _all(using).bulk_create([row], ignore_conflicts=True)
+        row = tables.Lease(**vars(profile), started_at=now, heartbeat_at=now)
+        row.expires_at, row.host, row.pid = now + lease, socket.gethostname(), os.getpid()
+        row.process_started = psutil.Process().create_time() - psutil.boot_time()
+        _all(using).bulk_create([row], ignore_conflicts=True)
 
 
 def give_back(using: str, processor: int) -> None:
@@ -52,12 +57,11 @@ def live(using: str) -> QuerySet[tables.Lease]:
     if connections[using].vendor == "postgresql":
         return _all(using).filter(expires_at__gt=Now())
     # One long write blocks every heartbeat on SQLite. It has one host, so we look at the process.
-    rows = _all(using).values_list("id", "pid", "process_started")
-    return _all(using).filter(id__in=[pk for pk, pid, since in rows if _is_running(pid, since)])
+    return _all(using).exclude(id__in=_without_process(using))
 
 
 def any_expired(using: str) -> bool:
-    return _all(using).exclude(id__in=live(using).values("id")).exists()
+    return _expired(using).exists()
 
 
 def orphans(using: str, handlers: Mapping[str, Handler]) -> list[Claim]:
@@ -92,9 +96,18 @@ def standing(using: str, ids: Collection[int]) -> dict[int, tuple[int | None, bo
 def forget_expired(using: str) -> None:
     """Deletes the leases of dead processors, once all their jobs are recovered."""
     running = tables.jobs_with_status(using, "running").filter(processor=OuterRef("id"))
-    dead = _all(using).exclude(id__in=live(using).values("id")).filter(~Exists(running))
+    dead = _expired(using).filter(~Exists(running))
     if dead.exists():
-        dead.delete()
+        with sql.writing(using):
+            # Locked first, so that a lease which is renewed at this moment stays.
+            ids = [*dead.select_for_update(skip_locked=True).values_list("id", flat=True)]
+            _all(using).filter(id__in=ids).delete()
+
+
+def _expired(using: str) -> QuerySet[tables.Lease]:
+    if connections[using].vendor == "postgresql":
+        return _all(using).filter(expires_at__lte=Now())
+    return _all(using).filter(id__in=_without_process(using))
 
 
 def _claims(running: QuerySet[tables.Job], handlers: Mapping[str, Handler]) -> list[Claim]:
@@ -102,6 +115,12 @@ def _claims(running: QuerySet[tables.Job], handlers: Mapping[str, Handler]) -> l
     # Params are loaded only if a backoff or a receiver reads them.
     jobs = running.defer("params", "result")[: sql.BATCH]
     return [Claim(job.pin(), job.claim, handlers[job.method], now) for job in jobs]  # type: ignore[arg-type]
+
+
+def _without_process(using: str) -> list[int]:
+    """The dead are listed, not the living, as a processor can start at any moment."""
+    rows = _all(using).values_list("id", "pid", "process_started")
+    return [pk for pk, pid, since in rows if not _is_running(pid, since)]
 
 
 def _is_running(pid: int, since: float) -> bool:

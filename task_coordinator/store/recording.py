@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any
+
+from django.db import DataError, NotSupportedError
 
 from task_coordinator import payloads, signals
 from task_coordinator.statuses import FINAL
@@ -22,7 +24,7 @@ from task_coordinator.store import (
     wakeups,
 )
 from task_coordinator.store.announcements import announce
-from task_coordinator.store.claims import Claim
+from task_coordinator.store.claims import SUCCEEDED, Claim, Outcome
 from task_coordinator.store.rows import Rows
 
 CANCELLED = "Cancelled on request."
@@ -40,6 +42,35 @@ class Recording:
 
 def record(using: str, claims: Sequence[Claim], revoke: bool = False) -> Recording:
     """Safe to repeat. `revoke` is for an outcome that is recorded in the claimant's stead."""
+    try:
+        return _record(using, claims, revoke)
+    except (DataError, NotSupportedError):
+        pass
+    # The database refuses some outcome, as one that is not in UTF-8 can. It must not hold up all.
+    done = Recording()
+    for claim in claims:
+        try:
+            one = _record(using, [claim], revoke)
+        except (DataError, NotSupportedError) as refusal:
+            claim.outcome = _plain(claim.outcome, refusal)
+            one = _record(using, [claim], revoke)
+        done.saved += one.saved
+        done.locked += one.locked
+        done.lost += one.lost
+        done.is_awaited |= one.is_awaited
+    return done
+
+
+def _plain(outcome: Outcome, refusal: Exception) -> Outcome:
+    error, cause = outcome.error, str(refusal).partition("\n")[0]
+    if outcome.params is not None:
+        outcome, error = Outcome("failed"), f"Snooze's params could not be stored: {cause}"
+    elif outcome.result is not None:
+        error = f"{error} The result was not stored: {cause}".lstrip()
+    return replace(outcome, result=None, error=error.encode("ascii", "backslashreplace").decode())
+
+
+def _record(using: str, claims: Sequence[Claim], revoke: bool) -> Recording:
     done = Recording()
     with sql.writing(using) as connection:
         jobs = tables.jobs(using).filter(id__in=[claim.id for claim in claims])
@@ -55,6 +86,8 @@ def record(using: str, claims: Sequence[Claim], revoke: bool = False) -> Recordi
             elif row.status != "running":
                 # A finished row keeps its token, so its claimant can tell that a reply was lost.
                 (done.lost if revoke else done.saved).append(claim)
+                if row.status == "succeeded" and claim.outcome.kind != "succeeded":
+                    claim.outcome = SUCCEEDED  # An atomic handler never heard of its commit.
             else:
                 done.saved.append(claim)
                 (succeeded if claim.outcome.kind == "succeeded" else others).append(claim)

@@ -28,7 +28,13 @@ class Session:
 
 
 def take_over(alias: str, role: str) -> BaseDatabaseWrapper:
-    """Gives the calling thread a connection of its own for `alias`, outside Django's pool."""
+    """Gives the calling thread a connection of its own for `alias`."""
+    connections[alias] = connection = apart(alias, role)
+    return connection
+
+
+def apart(alias: str, role: str) -> BaseDatabaseWrapper:
+    """A connection outside Django's pool, which soon gives up on a server that does not answer."""
     site = connections.settings[alias]
     options = dict(site["OPTIONS"])
     if connections[alias].vendor == "postgresql":
@@ -37,7 +43,6 @@ def take_over(alias: str, role: str) -> BaseDatabaseWrapper:
         options = {"connect_timeout": 5, **options, "application_name": f"task_coordinator {role}"}
     own = {**site, "OPTIONS": options, "AUTOCOMMIT": True, "CONN_HEALTH_CHECKS": False}
     connection: BaseDatabaseWrapper = load_backend(site["ENGINE"]).DatabaseWrapper(own, alias)
-    connections[alias] = connection
     return connection
 
 
