@@ -2,9 +2,11 @@
 
 import sqlite3
 from collections.abc import Callable, Iterator
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
+from django.conf import settings
 from django.core import checks
 from django.db import connections, router
 
@@ -14,6 +16,7 @@ from task_coordinator.models import Job
 from task_coordinator.options import Code, Misconfigured, Mistake
 
 TAG = "task_coordinator"
+SETTINGS = ("JOB_HANDLERS", "JOB_SCHEDULES", "TASK_COORDINATOR")
 
 
 @checks.register(TAG)
@@ -27,6 +30,20 @@ def check_settings(**_: Any) -> list[checks.CheckMessage]:
     return [
         checks.Error(str(mistake), id=f"task_coordinator.E{mistake.code:03}")
         for mistake in dict.fromkeys(mistakes)
+    ]
+
+
+@checks.register(TAG)
+def check_setting_names(**_: Any) -> list[checks.CheckMessage]:
+    """Only a warning, as the name may be another app's."""
+    return [
+        checks.Warning(
+            f'{written} is not a setting of this app. Did you mean "{name}"?',
+            id="task_coordinator.W001",
+        )
+        for name in SETTINGS
+        if not hasattr(settings, name)
+        for written in get_close_matches(name, dir(settings), cutoff=0.9)
     ]
 
 

@@ -45,13 +45,15 @@ def rule_of(
     if bool(interval) == bool(cron):
         raise InvalidValue('it needs exactly one of "interval" and "cron".')
     if interval:
-        return recurrence.Interval(_parse_interval(interval), offset or timedelta(0))
+        return recurrence.Interval(
+            _parse_interval(interval), parse_duration(offset or timedelta(0))
+        )
     zone = recurrence.parse_zone(timezone or settings.TIME_ZONE)
     return recurrence.Cron(recurrence.parse_cron(cron), zone)
 
 
 def _parse_catch_up(value: object) -> str:
-    if (policy := str(value).strip().lower()) not in CATCH_UPS:
+    if not isinstance(value, str) or (policy := value[:99].strip().lower()) not in CATCH_UPS:
         raise InvalidValue(f"{quote(value)} is not a policy. {suggest(value, CATCH_UPS)}")
     return policy
 

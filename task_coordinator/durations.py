@@ -6,7 +6,7 @@ Django's own parser refuses "5s" and accepts "5", the opposite of what is safe.
 import re
 from dataclasses import dataclass
 from datetime import timedelta
-from decimal import Decimal
+from fractions import Fraction
 from typing import TypeAlias
 
 from task_coordinator.exceptions import InvalidValue
@@ -91,7 +91,7 @@ def parse_size(value: object) -> int:
     if re.fullmatch(_NUMBER, text):
         raise InvalidValue(f'{text} has no unit. Write "{text}MB" or "{text}GB".')
     match = _AMOUNT.fullmatch(text)
-    size = int(Decimal(match[1]) * _BYTES.get(match[2], 0)) if match else 0
+    size = int(Fraction(match[1]) * _BYTES.get(match[2], 0)) if match else 0
     if not size:
         raise InvalidValue(f'{quote(value)} is not a size. Write it like "500MB" or "2GiB".')
     return size
@@ -108,13 +108,13 @@ def _read_duration(value: object) -> int:
         raise InvalidValue(
             f'{quote(value)} is not a duration. Give a timedelta, or text like "5s" or "1h30min".'
         )
-    total = Decimal(0)
+    total = Fraction(0)
     for number, unit in _AMOUNT.findall(text):
         if unit not in _MICROSECONDS:
             raise InvalidValue(
                 f"{quote(value)} has the unknown unit {quote(unit)}. Use ms, s, min, h, d or w."
             )
-        total += Decimal(number) * _MICROSECONDS[unit]
+        total += Fraction(number) * _MICROSECONDS[unit]
     return round(total)
 
 

@@ -109,7 +109,7 @@ def integer(least: int, most: int) -> Callable[[Any], int]:
         # Values from the environment and the command line come as text.
         if isinstance(value, str) and len(value) < 20:
             digits = value.strip().removeprefix("-")
-            value = int(value) if digits.isdecimal() else value
+            value = int(value.strip()) if digits.isdecimal() else value
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
             raise InvalidValue(f"{quote(value)} is not a whole number from {least} to {most:,}.")
         return int(value)

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cache, lru_cache
 from typing import TypeAlias
 from zoneinfo import ZoneInfo, available_timezones
@@ -30,6 +30,13 @@ _MONTHS = (
     *("august", "september", "october", "november", "december"),
 )
 _DAY_NUMBERS = {day[:3]: n for n, day in enumerate(_DAYS)} | {str(n): n % 7 for n in range(8)}
+_RANGES = {
+    "minute": "0-59",
+    "hour": "0-23",
+    "day of month": "a day that the month has, or L for its last",
+    "month": "1-12 or jan-dec",
+    "day of week": "0-7 or sun-sat",
+}
 _LONGEST_CRON = 500
 
 
@@ -85,7 +92,7 @@ def parse_cron(value: object) -> str:
 
 
 def parse_zone(value: object) -> ZoneInfo:
-    name = value.key if isinstance(value, ZoneInfo) else str(value)
+    name = str(value)[:100] if isinstance(value, str | tzinfo) else quote(value)
     if zone := _zones().get(name.strip().replace(" ", "_").lower()):
         return ZoneInfo(zone)
     raise InvalidValue(f"unknown time zone {quote(name)}. {suggest(name, _zones().values())}")
@@ -93,7 +100,8 @@ def parse_zone(value: object) -> ZoneInfo:
 
 @cache
 def _zones() -> dict[str, str]:
-    return {name.lower(): name for name in available_timezones()}
+    # "localtime" is whatever the host is set to, so two processors could disagree.
+    return {name.lower(): name for name in available_timezones() - {"localtime"}}
 
 
 @lru_cache(maxsize=4096)
@@ -109,13 +117,18 @@ def _parse_cron(written: str) -> str:
             f"{quote(written)} needs five fields (minute, hour, day of month, month, day of week),"
             f" not {len(fields)}. For seconds, use an interval."
         )
+    for field, most in zip(fields, (60, 24), strict=False):
+        # cron reads */90 as minute 0 of every hour, which is never what was meant.
+        if any(int(step) > most for step in re.findall("/([0-9]+)", field)):
+            raise InvalidValue(f"{quote(written)} has a step of more than {most}. Use an interval.")
     fields[4] = ",".join(map(_unwrap_days, fields[4].split(",")))
     text = " ".join(fields)
     try:
         next(CronSim(text, EPOCH))
     except CronSimError as error:
         field = str(error).removeprefix("Bad ").replace("-", " ")
-        raise InvalidValue(f"{quote(written)} has an impossible {field}.") from None
+        cure = f"Use {_RANGES[field]}, and write a range from low to high."
+        raise InvalidValue(f"{quote(written)} has an impossible {field}. {cure}") from None
     except StopIteration:
         raise InvalidValue(f"{quote(written)} names a date that never comes.") from None
     return text
@@ -140,8 +153,29 @@ def _unwrap_days(term: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _next_cron_tick(cron: Cron, instant: datetime) -> datetime:
-    # In the hour that a clock change repeats, cronsim can begin with a time that has passed.
-    for local in CronSim(cron.fields, instant.astimezone(cron.zone)):
-        if (tick := local.astimezone(UTC)) > instant:
-            return tick
+    # cronsim gets a clock that never changes: across a change it can go back, or miss a tick.
+    local = instant.astimezone(cron.zone)
+    repeated = local.replace(fold=1).astimezone(UTC) - local.replace(fold=0).astimezone(UTC)
+    later: list[datetime] = []
+    for reading in CronSim(cron.fields, local.replace(tzinfo=None) - repeated):
+        ticks = _ticks_at(cron, reading.replace(tzinfo=cron.zone))
+        later += [tick for tick in ticks if tick > instant]
+        if ticks and ticks[0] > instant:
+            return min(later)
     raise InvalidValue(f"{quote(cron.fields)} has no further tick.")
+
+
+def _ticks_at(cron: Cron, local: datetime) -> list[datetime]:
+    """The ticks for a local time, which a clock change may repeat or leave out."""
+    minute, hour, *_ = cron.fields.split()
+    first, second = (local.replace(fold=fold).astimezone(UTC) for fold in (0, 1))
+    if first <= second:
+        return [first, second] if "*" in minute + hour else [first]
+    if hour == "*":
+        return []
+    change = second
+    while change.astimezone(cron.zone).utcoffset() == local.replace(fold=0).utcoffset():
+        change += timedelta(minutes=1)
+    # Where the clocks jump to midnight, the day's tick has to come before the jump.
+    is_same_day = change.astimezone(cron.zone).date() == local.date()
+    return [change if is_same_day else change - timedelta(seconds=1)]

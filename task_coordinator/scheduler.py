@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from datetime import datetime, timedelta
 from typing import Any, TypeAlias, TypedDict, Unpack
 from uuid import UUID
 
 from asgiref.sync import sync_to_async
 from django.core.exceptions import ValidationError
-from django.db import router
+from django.db import DatabaseError, router
 from django.db.models import QuerySet
+from psycopg.errors import UndefinedTable
 
 from task_coordinator import definitions, options, payloads, registry
 from task_coordinator.conf import conf, parse_alias
@@ -87,16 +88,18 @@ class Scheduler:
             raise InvalidParams("schedule_many() takes an iterable of params, one dict a job.")
         limit, encode = conf().max_payload_bytes, payloads.encode_params
         encoded: list[payloads.Encoded] = []
+        kept: list[Params | None] = []
+        is_list = isinstance(params, list | tuple)
+        must_keep = not is_list and any(map(callable, (run_at, *keywords.values())))
         try:
-            # Encoded as they come, as a generator may reuse one dict.
+            # Encoded and copied as they come, as a generator may reuse one dict.
             for item in params:
                 encoded.append(encode(item, limit))
+                if must_keep:
+                    kept.append(deepcopy(item))
         except InvalidParams as error:
             raise InvalidParams(f"Item {len(encoded)}: {error}") from None
-        originals = params if isinstance(params, list | tuple) else None
-        if originals is None and any(map(callable, (run_at, *keywords.values()))):
-            originals = [json.loads(text) for text in encoded]
-        return self._add(handler, originals or (), encoded, run_at, keywords)
+        return self._add(handler, params if is_list else kept, encoded, run_at, keywords)
 
     def every(
         self, name: str, method: str | None = None, params: Params | None = None, **rule: Any
@@ -106,7 +109,11 @@ class Scheduler:
         if name in definitions.entries():
             raise ValidationError(f"Schedule {quote(name)} is in JOB_SCHEDULES. Change it there.")
         using = self.database
-        schedules.save(using, [definition])
+        try:
+            schedules.save(using, [definition])
+        except DatabaseError as error:
+            _explain(error)
+            raise
         return IntervalLock.objects.using(using).get(name=name).pin()
 
     def pause(self, method: str) -> None:
@@ -131,7 +138,16 @@ class Scheduler:
         new = adding.NewJobs(handler.method, encoded, _NOW, handler.priority, None, handler.expires)
         if keywords or run_at is not None:
             _apply(new, {"run_at": run_at, **keywords}, params, using)
-        return adding.add(using, new)
+        try:
+            return adding.add(using, new)
+        except DatabaseError as error:
+            _explain(error)
+            raise
+
+
+def _explain(error: DatabaseError) -> None:
+    if isinstance(error.__cause__, UndefinedTable) or str(error).startswith("no such table"):
+        error.add_note("The tables of task_coordinator are missing. Run: manage.py migrate")
 
 
 def _apply(
@@ -140,7 +156,7 @@ def _apply(
     for name in keywords:
         if name != "run_at" and name not in JobOptions.__annotations__:
             hint = suggest(name, ("run_at", *JobOptions.__annotations__))
-            raise TypeError(f"Unknown keyword {quote(name)}. {hint}")
+            raise TypeError(f"Unknown keyword {quote(name)}. {hint} A job's data goes in params.")
 
     def per_job(name: str, parser: options.Parser, default: Any = None) -> Any:
         def parse(value: object) -> Any:

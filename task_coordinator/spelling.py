@@ -7,14 +7,19 @@ from difflib import get_close_matches
 _LONGEST = 80
 
 
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        return "a huge number" if x.bit_length() > 256 else super().repr_int(x, level)
+
+    def repr_bytes(self, x: bytes, level: int) -> str:
+        return self.repr_instance(x[:_LONGEST], level)
+
+
 def quote(value: object) -> str:
     """A short rendering of any value, safe to print."""
     if isinstance(value, str):
-        text = value if len(value) <= _LONGEST else value[:_LONGEST] + "..."
-        return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) + '"'
-    if isinstance(value, int) and value.bit_length() > 256:
-        return "a huge number"
-    return reprlib.repr(value)
+        return f'"{_printable(value)}"'
+    return _printable(_Brief().repr(value))
 
 
 def suggest(word: object, names: Iterable[str]) -> str:
@@ -28,6 +33,11 @@ def suggest(word: object, names: Iterable[str]) -> str:
     choices = sorted(by_letters.values())
     more = ", ..." if len(choices) > 12 else "."
     return "Choose from " + ", ".join(map(quote, choices[:12])) + more
+
+
+def _printable(text: str) -> str:
+    text = text if len(text) <= _LONGEST else text[:_LONGEST] + "..."
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _letters(name: str) -> str:

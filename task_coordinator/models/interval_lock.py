@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ from task_coordinator.models.fields import DurationField, InstantField, PayloadF
 from task_coordinator.models.routing import Routed, alters_data, as_deleted, ids_to_write
 from task_coordinator.recurrence import Rule
 from task_coordinator.spelling import quote
-from task_coordinator.store import control, schedules
+from task_coordinator.store import clock, control, schedules
 
 if TYPE_CHECKING:
     from task_coordinator.models.job import Job
@@ -66,12 +67,34 @@ class IntervalLock(Routed):
     class Meta:
         verbose_name = _("schedule")
         verbose_name_plural = _("schedules")
+        permissions = [
+            ("pause_intervallock", "Can pause and resume schedule"),
+            ("run_intervallock", "Can run schedule now"),
+        ]
         indexes = [
             models.Index(fields=["next_run_at"], name="tc_schedule_due", condition=Q(paused=False))
         ]
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._default_tick = None if args or "next_run_at" in kwargs else self.next_run_at
+
     def __str__(self) -> str:
         return self.name
+
+    def save(self, **kwargs: Any) -> None:
+        """A new or changed schedule starts at its next tick."""
+        self.method = self.method or self.name
+        using = kwargs.get("using") or self.database
+        if self._state.adding:
+            starts = self.next_run_at is self._default_tick
+        else:
+            starts = kwargs.get("update_fields") is None and schedules.is_changed(using, self)
+        if starts:
+            # Like any model it may be saved without validation. Processors report such a row.
+            with suppress(InvalidValue):
+                self.next_run_at = clock.for_users(self.rule.next_after(clock.now(using)))
+        super().save(**kwargs)
 
     @alters_data
     def delete(self, using: Any = None, keep_parents: bool = False) -> Any:

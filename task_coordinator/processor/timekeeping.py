@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from datetime import datetime
 from math import inf
 
 from task_coordinator import definitions
 from task_coordinator.conf import conf
 from task_coordinator.processor.loop import Chore
-from task_coordinator.store import clock, promoter, schedules, ticks, wakeups
+from task_coordinator.store import promoter, schedules, ticks, wakeups
 
 
 class Promoter(Chore):
@@ -39,23 +40,32 @@ class Ticker(Chore):
         self._using, self._processor, self._only_once = using, processor, only_once
         self._ignored: set[int] = set()
         self._next_review: float | None = None
+        self._started_at: datetime | None = None
         self.has_caught_up = False
 
     def retire(self) -> None:
         self._only_once = self.has_caught_up = True
+        self._started_at = None
+
+    def tick_backlog(self) -> bool:
+        """For a burst: takes ticks from before its start that had to wait for a run, if any."""
+        until = self._started_at
+        return until is not None and ticks.tick(self._using, until, self._ignored) > 0
 
     def step(self) -> float:
         if self._only_once and self.has_caught_up:
             return inf
         self._review()
-        wait, instant = inf, ticks.next_tick(self._using, self._ignored)
-        if instant is not None:
-            now = clock.now(self._using)
-            wait = (instant - now).total_seconds()
-            if wait <= 0:
-                if ticks.tick(self._using, now, self._ignored):
-                    return 0
-                wait = _when_locked(-wait)
+        now, instant, since = ticks.look(self._using, self._ignored)
+        self._started_at = self._started_at or now
+        wait = (instant - now).total_seconds() if instant else inf
+        if wait <= 0:
+            if ticks.tick(self._using, now, self._ignored):
+                return 0
+            wait = _when_locked(-wait)
+        # Nothing tells of a run's end, and looking once a poll would never catch up.
+        if since:
+            wait = min(wait, max((now - since).total_seconds() / 4, 0.005))
         self.has_caught_up = True
         return min(wait, conf().poll_interval.total_seconds())
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime
+from typing import Any
 
 from django.db import connections
 from django.db.models import F, QuerySet
@@ -35,12 +37,18 @@ def save(using: str, wanted: Sequence[Definition], declared_by: int | None = Non
             changes = {
                 row.id: values[row.name]
                 for row in named.select_for_update(no_key=True)
-                if any(vars(row)[name] != value for name, value in values[row.name].items()
-                       if name != "next_run_at")
-            }  # fmt: skip
+                if _differs(row, values[row.name])
+            }
             sql.update_each(using, tables.IntervalLock, changes)
             named.update(declared_by=declared_by)
             wakeups.send(connection, wakeups.TICK)
+
+
+def is_changed(using: str, schedule: tables.IntervalLock) -> bool:
+    """Whether the instance has another definition than its row."""
+    stored = _all(using).filter(id=schedule.pk).first()
+    values = {name: getattr(schedule, name) for name in definitions.PARSERS}
+    return stored is not None and _differs(stored, values)
 
 
 def adopt(using: str, processor: int) -> None:
@@ -57,7 +65,7 @@ def adopt(using: str, processor: int) -> None:
 
 def edit(using: str, pk: int, change: Edit) -> bool:
     """Applies one of the functions below, and tells whether the schedule still exists."""
-    with sql.writing(using) as connection:
+    with sql.writing(using, savepoint=True) as connection:
         if schedule := _lock(using, pk):
             _all(using).filter(id=pk).update(**change(schedule, clock.now(using)))
             wakeups.send(connection, wakeups.TICK)
@@ -83,7 +91,7 @@ def backoff(schedule: tables.IntervalLock, now: datetime, factor: float) -> tran
 
 
 def run_now(using: str, pk: int) -> tables.Job:
-    with sql.writing(using):
+    with sql.writing(using, savepoint=True):
         schedule = _lock(using, pk)
         is_known = schedule is not None and schedule.method in registry.entries()
         if schedule and is_known:
@@ -108,6 +116,14 @@ def delete(using: str, ids: Sequence[int]) -> int:
     schedules.delete()
     wakeups.send(connections[using], wakeups.TICK)
     return len(chosen)
+
+
+def _differs(row: tables.IntervalLock, values: Mapping[str, Any]) -> bool:
+    if any(getattr(row, name) != values[name] for name in definitions.PARSERS):
+        return True
+    # To Python, 1 equals True.
+    old, new = (json.dumps(p, sort_keys=True, default=str) for p in (row.params, values["params"]))
+    return old != new
 
 
 def _next_tick(wanted: Definition, now: datetime) -> datetime:

@@ -5,41 +5,69 @@ from __future__ import annotations
 import logging
 from collections.abc import Collection, Sequence
 from datetime import datetime
+from functools import cache
+from typing import NamedTuple
 
 from django.db import connections
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from task_coordinator import definitions, payloads, recurrence, registry
 from task_coordinator.conf import conf
-from task_coordinator.durations import MICROSECOND
 from task_coordinator.exceptions import InvalidValue
+from task_coordinator.options import Misconfigured
 from task_coordinator.spelling import quote
 from task_coordinator.store import adding, clock, sql, tables, transitions, wakeups
 from task_coordinator.store.rows import Rows
 
 logger = logging.getLogger("task_coordinator")
 
+_SCHEDULES = "task_coordinator_intervallock"
+_UNFINISHED_RUNS = f"{tables.JOB} WHERE interval_lock_id IS NOT NULL AND finished_at IS NULL"
+_ITS_RUN = f"{_UNFINISHED_RUNS} AND interval_lock_id = schedule.id"
+
+
+class Outlook(NamedTuple):
+    now: datetime
+    next_tick: datetime | None
+    #: When the newest run was added for which a due tick waits, under the policy "all".
+    held_up_since: datetime | None
+
+
+def look(using: str, ignored: Collection[int]) -> Outlook:
+    connection = connections[using]
+    params = {"ignored": sql.array(connection, [*ignored])}
+    [(now, *instants)] = sql.run(connection, _look_sql(sql.dialect(connection)), params)
+    instant, since = (value and clock.from_database(value) for value in instants)
+    return Outlook(clock.from_database(now), instant, since)
+
 
 def next_tick(using: str, ignored: Collection[int]) -> datetime | None:
-    instant = _ticking(using, ignored).values_list("next_run_at", flat=True).first()
-    return instant and clock.aware(instant)
+    return look(using, ignored).next_tick
 
 
 def tick(using: str, now: datetime, ignored: set[int]) -> int:
     """Counts the due schedules of one batch. Those that are not ours to tick join `ignored`."""
-    with sql.writing(using):
-        due = _ticking(using, ignored).filter(next_run_at__lte=now)
-        schedules = list(due.select_for_update(skip_locked=True, no_key=True)[: sql.BATCH])
-        busy = running(using, [schedule.id for schedule in schedules])
+    with sql.writing(using) as connection:
+        due = {
+            "ignored": sql.array(connection, [*ignored]),
+            "until": clock.for_database(now, connection),
+        }
+        statement = _lock_sql(sql.dialect(connection))
+        schedules = list(tables.IntervalLock.objects.raw(statement, due, using=using))
+        # Asked under the lock: the last statement's snapshot may lack a run that was just added.
+        busy = _running(connection, [schedule.id for schedule in schedules])
         changes, runs = {}, []
         for schedule in schedules:
             if not _is_ours(schedule):
                 ignored.add(schedule.id)
                 continue
+            if schedule.catch_up == "all" and schedule.id in busy:
+                continue
             try:
+                registry.declared(schedule.method)
                 params = payloads.encode_params(schedule.params, payloads.NO_SIZE_LIMIT)
                 changes[schedule.id], instant = _advance(schedule, now, schedule.id in busy)
-            except (InvalidValue, OverflowError) as error:
+            except (InvalidValue, Misconfigured, OverflowError) as error:
                 logger.error("The schedule %s cannot tick: %s", quote(schedule.name), error)
                 ignored.add(schedule.id)
                 continue
@@ -48,12 +76,6 @@ def tick(using: str, now: datetime, ignored: set[int]) -> int:
         sql.update_each(using, tables.IntervalLock, changes)
         add_runs(using, runs)
     return len(schedules)
-
-
-def running(using: str, ids: Sequence[int]) -> set[int | None]:
-    """Those of the schedules that have an unfinished run."""
-    runs = _unfinished_runs(using).filter(interval_lock_id__in=ids)
-    return set(runs.values_list("interval_lock_id", flat=True))
 
 
 def add_runs(
@@ -87,17 +109,14 @@ def _advance(
     schedule: tables.IntervalLock, now: datetime, is_busy: bool
 ) -> tuple[transitions.Changes, datetime | None]:
     """The changes to a due schedule, and the tick to run, if any."""
-    rule = schedule.rule
-    # A row that was written by hand need not be on the grid.
-    first = rule.next_after(clock.aware(schedule.next_run_at) - MICROSECOND)
-    if first > now:
-        last, noticed = now, 0
-    elif schedule.catch_up == "all":
+    rule, first = schedule.rule, clock.aware(schedule.next_run_at)
+    if schedule.catch_up == "all":
         last, noticed = first, 1
     else:
         last = recurrence.latest_tick(rule, first, now)
         # Ticks that are more than a lease late count as one, or as none.
-        instant, noticed = max(first, rule.next_after(now - conf().lease)), 0
+        cutoff, noticed = now - conf().lease, 0
+        instant = first if first > cutoff else rule.next_after(cutoff)
         while instant <= last:
             instant, noticed = rule.next_after(instant), noticed + 1
         if schedule.catch_up != "none":
@@ -117,12 +136,38 @@ def _is_ours(schedule: tables.IntervalLock) -> bool:
     return is_declared and schedule.method in registry.entries()
 
 
-def _ticking(using: str, ignored: Collection[int]) -> QuerySet[tables.IntervalLock]:
+def _running(connection: BaseDatabaseWrapper, ids: Sequence[int]) -> set[int]:
+    """Those of the schedules that have an unfinished run."""
+    params = {"ids": sql.array(connection, ids)}
+    return {pk for (pk,) in sql.run(connection, _running_sql(sql.dialect(connection)), params)}
+
+
+# By hand, as building these three as querysets would delay each run by milliseconds.
+@cache
+def _look_sql(dialect: sql.Dialect) -> str:
+    return f"""SELECT {dialect.now},
+        (SELECT next_run_at FROM {_ticking(dialect)} ORDER BY next_run_at LIMIT 1),
+        (SELECT max((SELECT created_at FROM {_ITS_RUN})) FROM {_SCHEDULES} AS schedule
+            WHERE NOT paused AND next_run_at <= {dialect.now} AND catch_up = 'all')"""
+
+
+@cache
+def _lock_sql(dialect: sql.Dialect) -> str:
+    lock = "FOR NO KEY UPDATE SKIP LOCKED" if dialect is sql.POSTGRESQL else ""
+    return f"""SELECT * FROM {_ticking(dialect)} AND next_run_at <= %(until)s
+        ORDER BY next_run_at LIMIT {sql.BATCH} {lock}"""
+
+
+@cache
+def _running_sql(dialect: sql.Dialect) -> str:
+    ids = dialect.one_of(f"SELECT value FROM {dialect.each('ids', 'bigint')}")
+    return f"SELECT interval_lock_id FROM {_UNFINISHED_RUNS} AND interval_lock_id {ids}"
+
+
+def _ticking(dialect: sql.Dialect) -> str:
     # Under "all" a tick waits for the last run, where the other policies skip it.
-    is_busy = Exists(_unfinished_runs(using).filter(interval_lock_id=OuterRef("id")))
-    schedules = tables.IntervalLock.objects.using(using).exclude(id__in=ignored)
-    return schedules.filter(~Q(catch_up="all") | ~is_busy, paused=False).order_by("next_run_at")
-
-
-def _unfinished_runs(using: str) -> QuerySet[tables.Job]:
-    return tables.jobs(using).filter(interval_lock__isnull=False, finished_at=None)
+    # The years keep out times that PostgreSQL holds and Python cannot read, such as "infinity".
+    return f"""{_SCHEDULES} AS schedule
+        WHERE NOT paused AND next_run_at BETWEEN '1000-01-01' AND '9000-01-01'
+        AND id NOT IN (SELECT value FROM {dialect.each("ignored", "bigint")})
+        AND (catch_up <> 'all' OR (SELECT 1 FROM {_ITS_RUN}) IS NULL)"""
