@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 from django.apps import AppConfig
 from django.utils.translation import gettext_lazy as _
 
@@ -8,4 +10,11 @@ class TaskCoordinatorConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from task_coordinator import checks  # noqa: F401
+        from task_coordinator import checks, queues  # noqa: F401
+
+        # The backend brings its own check and receiver. `checks` reports a missing framework.
+        if queues.backends():
+            with suppress(ImportError):
+                from task_coordinator.backend.announcing import relay
+
+                relay.switch(on=True)

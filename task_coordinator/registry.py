@@ -1,4 +1,4 @@
-"""The JOB_HANDLERS setting, parsed once for each method that is used."""
+"""The methods of JOB_HANDLERS and of TASKS, each parsed once, when it is first used."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from django.conf import settings
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
-from task_coordinator import options
+from task_coordinator import options, queues
 from task_coordinator.conf import conf
 from task_coordinator.durations import Rate, parse_duration, parse_positive_duration, parse_rate
 from task_coordinator.exceptions import InvalidValue, UnknownMethod
@@ -115,12 +115,23 @@ PARSERS: dict[str, options.Parser] = {
     "concurrency": optional(options.integer(1, 1_000_000)),
     "rate_limit": optional(parse_rate),
 }
+_QUEUE_PARSERS = {option: parser for option, parser in PARSERS.items() if option != "handle"}
+
+
+def _job_handlers() -> Mapping[str, object]:
+    return options.as_dict("JOB_HANDLERS", getattr(settings, "JOB_HANDLERS", {}))
+
+
+@cache
+def task_queues() -> Mapping[str, queues.Queue]:
+    """The methods that run Django's tasks."""
+    return queues.parse(_QUEUE_PARSERS, _job_handlers())
 
 
 @cache
 def entries() -> Mapping[str, object]:
-    """What is written for each declared method."""
-    return options.as_dict("JOB_HANDLERS", getattr(settings, "JOB_HANDLERS", {}))
+    """What JOB_HANDLERS says for each declared method. For a queue, that may be nothing."""
+    return {**{method: {} for method in task_queues()}, **_job_handlers()}
 
 
 def require(method: object) -> str:
@@ -175,16 +186,23 @@ def _unknown(method: object) -> UnknownMethod:
 def parse_entry(method: str) -> Handler:
     place, entry = f"JOB_HANDLERS[{quote(method)}]", entries()[method]
     try:
-        if ":" in (method := options.parse_name(method)):
-            raise InvalidValue('":" is kept for the names of follow-up jobs. Use "." instead.')
+        method = queues.parse_method(method)
     except InvalidValue as error:
         raise Misconfigured(Mistake(Code.BAD_NAME, place, str(error))) from None
     read = options.Options(
         place, entry if isinstance(entry, Mapping) else {"handle": entry}, PARSERS
     )
-    if "handle" not in read.written:
-        read.refuse(Code.MISSING_OR_CONFLICTING, 'the option "handle" is required.')
-    values = read.checked()
+    queue = task_queues().get(method)
+    if queue and "handle" in read.written:
+        cause = 'it is a queue in TASKS, and runs tasks. Remove "handle", or rename the method.'
+        read.refuse(Code.MISSING_OR_CONFLICTING, cause)
+    elif not queue and "handle" not in read.written:
+        cause = 'the option "handle" is required.'
+        if method.startswith(queues.PREFIX):
+            hint = suggest(method, task_queues()) if task_queues() else ""
+            cause = f"{cause} Only a queue in TASKS goes without, and this is none. {hint}".strip()
+        read.refuse(Code.MISSING_OR_CONFLICTING, cause)
+    values = {**(queue.values if queue else {}), **read.checked()}
     if "timeout" not in values:
         values["timeout"] = conf().timeout
     return Handler(method=method, is_async=_is_async(values["handle"]), **values)
@@ -192,5 +210,5 @@ def parse_entry(method: str) -> Handler:
 
 @receiver(setting_changed)
 def _forget(**_: object) -> None:
-    for cached in (entries, known, parse_entry):
+    for cached in (task_queues, entries, known, parse_entry):
         cached.cache_clear()

@@ -1,0 +1,62 @@
+"""A job, as the TaskResult that Django's Tasks framework shows of it."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from task_coordinator.backend.calls import Call
+from task_coordinator.backend.framework import TaskError, TaskResult, TaskResultStatus
+from task_coordinator.statuses import UNSUCCESSFUL, WAITING
+
+if TYPE_CHECKING:
+    from task_coordinator.models import Job
+
+_STATUSES = {
+    **dict.fromkeys(WAITING, TaskResultStatus.READY),
+    "running": TaskResultStatus.RUNNING,
+    "succeeded": TaskResultStatus.SUCCESSFUL,
+    **dict.fromkeys(UNSUCCESSFUL, TaskResultStatus.FAILED),
+}
+#: What stands for the exception of an attempt that raised none of its own.
+_STAND_INS = {"timed-out": "builtins.TimeoutError", "cancelled": "asyncio.CancelledError"}
+_CHAIN = re.compile(r"\n\n(?:During handling of the above|The above exception was the).*:\n\n")
+# The frames of a traceback are indented. Those of an exception group also stand behind a bar.
+_CLASS = re.compile(r"^(?:  \| )?(\w[\w.<>]*)(?::|$)", re.MULTILINE)
+
+
+def of(job: Job, call: Call) -> TaskResult[..., Any]:
+    status = _STATUSES[job.status]
+    has_history = job.attempt > (job.status in ("running", "succeeded"))
+    history = list(job.history.using(job.database)) if has_history else []
+    errors = [_error(attempt.status, attempt.error) for attempt in history]
+    if job.status == "cancelled" and not (history and history[-1].status == "cancelled"):
+        errors.append(_error(job.status, job.error))
+    # A job's row names only the last worker to have claimed it.
+    workers = ["unknown"] * (job.attempt - 1) + [f"{job.processor}-{job.worker}"]
+    result: TaskResult[..., Any] = TaskResult(
+        task=call.task,
+        id=str(job.pk),
+        status=status,
+        enqueued_at=job.created_at,
+        started_at=history[0].started_at if history else job.started_at,
+        last_attempted_at=job.started_at,
+        finished_at=job.finished_at,
+        args=call.args,
+        kwargs=call.kwargs,
+        backend=call.task.backend,
+        errors=errors,
+        worker_ids=workers[: job.attempt],
+    )
+    if status == TaskResultStatus.SUCCESSFUL:
+        object.__setattr__(result, "_return_value", job.result)
+    return result
+
+
+def _error(status: str, text: str) -> TaskError:
+    path = _STAND_INS.get(status)
+    if path is None:
+        match = _CLASS.search(_CHAIN.split(text)[-1])
+        name = match[1] if match else "Exception"
+        path = name if "." in name else f"builtins.{name}"
+    return TaskError(exception_class_path=path, traceback=f"{text}\n")
