@@ -1,22 +1,81 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connections
 
 from task_coordinator import definitions, registry
 from task_coordinator.durations import parse_duration, parse_size
-from task_coordinator.exceptions import UnknownMethod
-from task_coordinator.management.common import add_database_argument, flag, usable_database
-from task_coordinator.options import Misconfigured, integer
+from task_coordinator.exceptions import InvalidValue, UnknownMethod
+from task_coordinator.management.common import add_database_argument, usable_database
+from task_coordinator.options import Misconfigured, Parser, argument, integer, optional
 from task_coordinator.processor import logs
 from task_coordinator.processor.board import MOST_SLOTS
 from task_coordinator.processor.child import Orders
+from task_coordinator.processor.reloader import Reloader
 from task_coordinator.processor.supervisor import Supervisor
 from task_coordinator.processor.upkeep import Upkeep
+from task_coordinator.spelling import quote
+
+
+class Flag(NamedTuple):
+    """It is parsed after argparse, which call_command() would pass its keywords around."""
+
+    metavar: str
+    parse: Parser
+    help: str
+    action: str = "store"
+
+
+def _parse_names(given: object) -> list[str]:
+    values = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(value, str) for value in values):
+        raise InvalidValue(f"{quote(given)} is not a name, or a list of names.")
+    return values
+
+
+def _parse_health_file(given: object) -> Path:
+    if not isinstance(given, str | Path):
+        raise InvalidValue(f"{quote(given)} is not a path.")
+    if (path := Path(given)).is_dir():
+        raise InvalidValue(f"{path} is a directory. Name a file in it.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InvalidValue(f"cannot write in {path.parent}.")
+    return path
+
+
+FLAGS = {
+    "method": Flag(
+        "NAME", _parse_names, "Serve this method, or those of a glob. Default: all.", "append"
+    ),
+    "exclude_method": Flag(
+        "NAME", _parse_names, "Do not serve this method, or those of a glob.", "append"
+    ),
+    "processes": Flag(
+        "N", integer(1, 256), "Worker processes. Default: the CPU count, from 2 to 4."
+    ),
+    "concurrency": Flag(
+        "N",
+        integer(1, MOST_SLOTS),
+        "Slots in each worker: threads for sync handlers, tasks for async ones. Default: 1.",
+    ),
+    "max_jobs": Flag("N", integer(1, 10**12), "Replace a worker after this many jobs."),
+    "max_memory": Flag(
+        "SIZE", parse_size, "Replace a worker between jobs once it uses this much, such as 500MB."
+    ),
+    "shutdown_timeout": Flag(
+        "DURATION",
+        parse_duration,
+        "How long a stop waits for running jobs, such as 25s. Default: until they end.",
+    ),
+    "health_file": Flag(
+        "PATH", _parse_health_file, "Touch this file at each heartbeat, for a liveness probe."
+    ),
+}
 
 
 class Command(BaseCommand):
@@ -24,97 +83,77 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
-        names: dict[str, Any] = {"action": "append", "metavar": "NAME"}
-        add("--method", **names, help="Serve this method, or those of a glob. Default: all.")
-        add("--exclude-method", **names, help="Do not serve this method, or those of a glob.")
-        add(
-            "--processes",
-            type=flag(integer(1, 256)),
-            default=min(max(os.cpu_count() or 1, 2), 4),
-            metavar="N",
-            help="Worker processes. Default: the CPU count, from 2 to 4.",
-        )
-        add(
-            "--concurrency",
-            type=flag(integer(1, MOST_SLOTS)),
-            default=1,
-            metavar="N",
-            help="Slots in each worker: threads for sync handlers, tasks for async ones.",
-        )
+        for name, flag in FLAGS.items():
+            add(_spelled(name), metavar=flag.metavar, help=flag.help, action=flag.action)
         add("--burst", action="store_true", help="Exit once nothing that it serves is due.")
-        add(
-            "--max-jobs",
-            type=flag(integer(1, 10**12)),
-            metavar="N",
-            help="Replace a worker after this many jobs.",
-        )
-        add(
-            "--max-memory",
-            type=flag(parse_size),
-            metavar="SIZE",
-            help="Replace a worker between jobs once it uses this much, such as 500MB.",
-        )
-        add(
-            "--shutdown-timeout",
-            type=flag(parse_duration),
-            metavar="DURATION",
-            help="How long a stop waits for running jobs, such as 25s. Default: until they end.",
-        )
-        add(
-            "--health-file",
-            type=Path,
-            metavar="PATH",
-            help="Touch this file at each heartbeat, for a liveness probe.",
-        )
+        add("--reload", action="store_true", help="Restart when the code changes, in development.")
         add_database_argument(parser)
+
+    def execute(self, *args: Any, **options: Any) -> str | None:
+        if options.get("reload"):
+            # The checks are left to each restart, so that a mistake can be mended meanwhile.
+            self.requires_system_checks = []
+        return super().execute(*args, **options)
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:
-            handlers = registry.select(
-                _names(options["method"]), _names(options["exclude_method"]) or ()
-            )
+            flags = {
+                name: argument(_spelled(name), optional(flag.parse), options[name])
+                for name, flag in FLAGS.items()
+            }
+        except InvalidValue as error:
+            raise CommandError(error, returncode=2) from None
+        logs.configure(options["verbosity"])
+        if options["reload"]:
+            self._reload(options)
+        else:
+            self._serve(options | flags)
+
+    def _reload(self, options: dict[str, Any]) -> None:
+        if options["burst"]:
+            raise CommandError("Give --reload or --burst, not both.", returncode=2)
+        kept = {name: options[name] for name in (*FLAGS, "database", "verbosity", "skip_checks")}
+        if code := Reloader("runprocessor", kept).run():
+            raise CommandError("The processor did not stop cleanly.", returncode=max(code, 1))
+
+    def _serve(self, options: dict[str, Any]) -> None:
+        try:
+            chosen, excluded = options["method"], options["exclude_method"] or ()
+            handlers = registry.select(chosen and _split(chosen), _split(excluded))
             schedules = definitions.declared()
         except (Misconfigured, UnknownMethod) as error:
             raise CommandError(error) from None
-        using = usable_database(options["database"])
-        health_file = options["health_file"] and Path(options["health_file"])
-        if health_file and not os.access(health_file.parent, os.W_OK):
-            raise CommandError(f"--health-file: cannot write in {health_file.parent}.")
-        processes, slots = options["processes"], options["concurrency"]
+        using, burst = usable_database(options["database"]), options["burst"]
+        processes = options["processes"] or min(max(os.cpu_count() or 1, 2), 4)
         orders = Orders(
             using=using,
             methods=[method for method in handlers if method in registry.entries()],
-            slots=slots,
+            slots=options["concurrency"] or 1,
             max_jobs=options["max_jobs"],
-            max_memory=_parsed(parse_size, options["max_memory"]),
+            max_memory=options["max_memory"],
             verbosity=options["verbosity"],
             database_names={alias: connections.settings[alias]["NAME"] for alias in connections},
         )
-        logs.configure(orders.verbosity)
         if orders.verbosity:
             self.stdout.write(
-                f"Serving {_listing(orders.methods)} with {processes} x {slots} slots,"
+                f"Serving {_listing(orders.methods)} with {processes} x {orders.slots} slots,"
                 f" on the database {using!r} (process {os.getpid()})."
                 + (f" Schedules: {_listing([*schedules])}." if schedules else "")
             )
             self.stdout.flush()
-        upkeep = Upkeep(using, handlers, processes * slots, options["burst"], health_file)
-        patience = _parsed(parse_duration, options["shutdown_timeout"])
-        if failure := Supervisor(orders, upkeep, processes, patience, options["burst"]).run():
+        upkeep = Upkeep(using, handlers, processes * orders.slots, burst, options["health_file"])
+        supervisor = Supervisor(orders, upkeep, processes, options["shutdown_timeout"], burst)
+        if failure := supervisor.run():
             raise CommandError(failure)
 
 
-def _names(given: list[str] | str | None) -> list[str] | None:
-    """call_command() passes one name as it is, and people list several with commas."""
-    if given is None:
-        return None
-    values = [given] if isinstance(given, str) else given
+def _spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _split(values: Iterable[str]) -> list[str]:
+    """People list several names with commas."""
     return [n for v in values for n in ([v] if v in registry.entries() else v.split(","))]
-
-
-def _parsed(parser: Any, value: Any) -> Any:
-    """call_command() passes its keywords around argparse."""
-    return parser(value) if isinstance(value, str) else value
 
 
 def _listing(names: list[str]) -> str:
