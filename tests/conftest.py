@@ -10,7 +10,7 @@ from tests.support.postgres import Postgres
 from tests.support.proxy import Proxy
 from tests.support.sites import Site
 
-collect_ignore = ["benchmarks", "chaos"]
+collect_ignore = ["benchmarks"]
 
 hypothesis.settings.register_profile(
     "seeded",

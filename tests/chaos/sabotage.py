@@ -1,0 +1,38 @@
+"""Ways to break a run's own copy of the package, to show that the checker objects."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Sabotage:
+    #: The file, a pattern that must match in it, and what to put in its place.
+    edits: list[tuple[str, str, str]]
+    statements: tuple[str, ...] = ()
+
+    def edit(self, package):
+        for name, pattern, replacement in self.edits:
+            path = package / name
+            source, count = re.subn(pattern, replacement, path.read_text())
+            if not count:
+                raise LookupError(f"{name} no longer has {pattern!r}. Update {__name__}.")
+            path.write_text(source)
+
+
+_ROW_LOCK = r"\.select_for_update\([^)]*\)|FOR NO KEY UPDATE SKIP LOCKED"
+
+SABOTAGES = {
+    # Any attempt may record a success, whoever holds the claim.
+    "fencing": Sabotage(
+        [
+            ("store/successes.py", r"AND claim = (\S+) AND status \|\| '' = 'running'", ""),
+            ("store/recording.py", r" or row\.claim != claim\.token", ""),
+            ("store/recording.py", r'row\.status != "running"', "False"),
+        ]
+    ),
+    "claim-lock": Sabotage([("store/claiming.py", _ROW_LOCK, "")]),
+    "tick-uniqueness": Sabotage(
+        [("store/ticks.py", _ROW_LOCK, "")],
+        ("DROP INDEX tc_job_one_per_tick", "DROP INDEX tc_job_one_unfinished_run"),
+    ),
+}
