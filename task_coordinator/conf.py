@@ -1,5 +1,6 @@
 """The TASK_COORDINATOR setting, parsed once."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -50,7 +51,21 @@ def parse_alias(value: object) -> str:
 def _parse_middleware(value: object) -> tuple[Callable[..., Any], ...]:
     if not isinstance(value, list | tuple):
         raise InvalidValue(f"must be a list of dotted paths, not {quote(value)}.")
-    return tuple(map(options.function, value))
+    return tuple(map(_parse_manager, value))
+
+
+def _parse_manager(value: object) -> Callable[..., Any]:
+    make = options.function(value)
+    if inspect.isclass(make):
+        is_wrong = not hasattr(make, "__enter__") and not hasattr(make, "__aenter__")
+    else:
+        is_wrong = inspect.isgeneratorfunction(make) or inspect.isasyncgenfunction(make)
+    if is_wrong:
+        raise InvalidValue(
+            f"{quote(value)} is not a context manager. Write a function of the job that yields,"
+            " and decorate it with @contextmanager."
+        )
+    return make
 
 
 def _parse_retention(value: object) -> dict[str, timedelta | None]:
