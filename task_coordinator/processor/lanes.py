@@ -82,10 +82,12 @@ class Lanes:
             self._positions[method] = done.position or request.position
         elif done.position:
             self._positions[method] = done.position
+        elif request.worst_rank != claiming.LAST_RANK:
+            # It may have jobs of lower priority, which must still go before yet lower ones.
+            self._positions[method] = claiming.START._replace(rank=request.worst_rank + 1)
+            self._stale.add(method)
         else:
             del self._positions[method]
-            if request.worst_rank != claiming.LAST_RANK:
-                self._stale.add(method)  # It may have jobs of lower priority.
 
     def measure(self, claims: Sequence[Claim]) -> None:
         """Learns from finished jobs. Those of one round are nearly always of one method."""

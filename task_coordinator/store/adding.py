@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from django.db import connections
 
 from task_coordinator.conf import conf
+from task_coordinator.durations import MICROSECOND
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.payloads import Encoded
 from task_coordinator.store import clock, dependencies, keys, sql, tables, transitions, wakeups
@@ -18,7 +19,9 @@ from task_coordinator.store.rows import Rows, build_jobs, derive
 Due: TypeAlias = datetime | timedelta
 Key: TypeAlias = str | list[str | None] | None
 
-_DUE = f"COALESCE(%(run_at)s::timestamptz, {sql.POSTGRESQL.now} + %(delay)s::interval)"
+# In microseconds, as an interval's days would follow the session's clock changes.
+_DELAYED = sql.POSTGRESQL.later(sql.POSTGRESQL.now, "%(delay)s::bigint")
+_DUE = f"COALESCE(%(run_at)s::timestamptz, {_DELAYED})"
 # The commonest call, in one round trip.
 _ADD_ONE = f"""
     INSERT INTO {tables.JOB} (method, params, priority, timeout, created_at, run_at, status)
@@ -113,7 +116,7 @@ def _rows(using: str, new: NewJobs, has_needs: bool) -> Rows:
 
 def _add_one(connection: Any, new: NewJobs) -> list[tables.Job]:
     due = new.due[0] if isinstance(new.due, list) else new.due
-    run_at, delay = (None, due) if isinstance(due, timedelta) else (due, None)
+    run_at, delay = (None, due // MICROSECOND) if isinstance(due, timedelta) else (due, None)
     values = {
         "method": new.method,
         "params": new.params[0],
