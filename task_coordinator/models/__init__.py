@@ -2,6 +2,7 @@ from task_coordinator.models.cluster import Lease, Limit, Overrun, Pause, RateUs
 from task_coordinator.models.interval_lock import IntervalLock
 from task_coordinator.models.job import Job
 from task_coordinator.models.job_details import Attempt, Dependency
+from task_coordinator.models.overview import Overview, Tally
 
 __all__ = [
     "Attempt",
@@ -11,6 +12,8 @@ __all__ = [
     "Lease",
     "Limit",
     "Overrun",
+    "Overview",
     "Pause",
     "RateUse",
+    "Tally",
 ]

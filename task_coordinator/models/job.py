@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Self
 
-from django.db import models
+from django.db import connections, models
 from django.db.models import F, Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
@@ -39,6 +39,7 @@ class JobQuerySet(models.QuerySet["Job"]):
 
     @alters_data
     def delete(self) -> tuple[int, dict[str, int]]:
+        self._result_cache = None
         return as_deleted(Job, control.in_batches(*ids_to_write(self), control.delete))
 
 
@@ -104,7 +105,11 @@ class Job(Routed):
     class Meta:
         verbose_name = _("job")
         verbose_name_plural = _("jobs")
-        permissions = [("cancel_job", "Can cancel job"), ("retry_job", "Can retry job")]
+        permissions = [
+            ("cancel_job", "Can cancel job"),
+            ("retry_job", "Can retry job"),
+            ("run_job", "Can run job now"),
+        ]
         # All are partial, so a plain job is in only one of them at a time.
         indexes = [
             models.Index(
@@ -243,6 +248,8 @@ class Job(Routed):
         self.refresh_from_db(self.database)
         if not self.is_finished:
             cure = " Is `manage.py runprocessor` running?" if self.status == "ready" else ""
+            if connections[self.database].in_atomic_block:
+                cure = " If it was added in this open transaction, no processor can see it yet."
             raise TimeoutError(f"Job {self.pk} is still {self.status} after {timeout}.{cure}")
         return self
 

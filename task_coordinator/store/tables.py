@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from task_coordinator.models import Overrun as Overrun
     from task_coordinator.models import Pause as Pause
     from task_coordinator.models import RateUse as RateUse
+    from task_coordinator.models import Tally as Tally
 else:
 
     def __getattr__(name: str) -> type:

@@ -1,0 +1,99 @@
+"""What the four admins share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.contrib.admin.options import get_content_type_for_model
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponseBase
+from django.template.response import TemplateResponse
+from django.urls import NoReverseMatch, URLPattern, path, reverse
+from django.utils.functional import Promise
+from django.utils.http import urlencode
+
+from task_coordinator.scheduler import Scheduler
+
+
+class CoordinatorAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    """Read-only, until a subclass says otherwise."""
+
+    #: The alias of the database. By default the one that jobs are written to, never a replica.
+    using: str | None = None
+    show_facets = admin.ShowFacets.NEVER
+
+    class Media:
+        css = {"all": ["task_coordinator/admin.css"]}
+        js = ["task_coordinator/admin.js"]
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return Scheduler(self.using)
+
+    @property
+    def database(self) -> str:
+        return self.scheduler.database
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        return super().get_queryset(request).using(self.database)
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def may(self, request: HttpRequest, codename: str) -> bool:
+        return bool(request.user.has_perm(f"task_coordinator.{codename}"))
+
+    def require(self, request: HttpRequest, *codenames: str) -> None:
+        """The user must be allowed to see these pages, and have the permissions besides."""
+        if not self.has_view_permission(request) or not all(
+            self.may(request, codename) for codename in codenames
+        ):
+            raise PermissionDenied
+
+    def route(self, pattern: str, view: Callable[..., HttpResponseBase], name: str) -> URLPattern:
+        name = f"task_coordinator_{self.opts.model_name}_{name}"
+        return path(pattern, self.admin_site.admin_view(view), name=name)
+
+    def url(self, name: str, *args: object, **query: object) -> str:
+        """Of a page such as "job_change". Empty if the site has not registered that model."""
+        try:
+            address = reverse(
+                f"admin:task_coordinator_{name}", args=args, current_app=self.admin_site.name
+            )
+        except NoReverseMatch:
+            return ""
+        query = {key: value for key, value in query.items() if value not in (None, "")}
+        return f"{address}?{urlencode(query)}" if query else address
+
+    def page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
+        request.current_app = self.admin_site.name
+        shared = {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media}
+        return TemplateResponse(request, f"admin/task_coordinator/{template}", shared | context)
+
+    def log(
+        self,
+        request: HttpRequest,
+        pk: object,
+        name: object,
+        message: str | Promise,
+        flag: int = CHANGE,
+    ) -> None:
+        """Django's own `log_change` needs an object, which many jobs at once are not."""
+        LogEntry.objects.create(
+            user_id=request.user.pk,  # type: ignore[misc]
+            content_type=get_content_type_for_model(self.model),
+            object_id=None if pk is None else str(pk),
+            object_repr=str(name)[:200],
+            action_flag=flag,
+            change_message=str(message),
+        )
