@@ -5,10 +5,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from django.core import checks
 
@@ -19,6 +19,7 @@ from task_coordinator.backend.announcing import relay
 from task_coordinator.backend.framework import (
     BaseTaskBackend,
     InvalidTask,
+    Task,
     TaskResult,
     TaskResultDoesNotExist,
     signals,
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
     from task_coordinator.scheduler import Scheduler
 
 __all__ = ["TaskBackend"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _parse_id = options.integer(1, 2**63 - 1)
 
@@ -52,9 +56,7 @@ class TaskBackend(BaseTaskBackend):
     def scheduler(self) -> Scheduler:
         return task_coordinator.Scheduler(self.options.get("database"))
 
-    def enqueue(
-        self, task: calls.AnyTask, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> TaskResult[..., Any]:
+    def enqueue(self, task: Task[P, R], args: Any, kwargs: Any) -> TaskResult[P, R]:
         """Adds the job, as part of the current transaction if there is one."""
         self.validate_task(task)
         relay.attach_if_heard()

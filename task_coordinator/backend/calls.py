@@ -60,7 +60,7 @@ def parse(params: object) -> Call:
 def load(job: Job) -> Call:
     """The call, with the task as it was enqueued."""
     task, args, kwargs = parse(params := job.params)
-    enqueued = {
+    enqueued: dict[str, Any] = {
         "backend": params.get("backend") or registry.task_queues()[job.method].alias,
         "queue_name": params.get("queue") or job.method.removeprefix(queues.PREFIX),
         "priority": job.priority,

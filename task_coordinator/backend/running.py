@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class JobContext(TaskContext):  # type: ignore[type-arg]
+class JobContext(TaskContext):  # type: ignore[misc, type-arg]
     """Gives a task its job too, for `set_progress()` and `stopping`."""
 
     job: Job

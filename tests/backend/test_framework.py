@@ -70,7 +70,8 @@ def test_result_is_a_snapshot_until_it_is_refreshed():
     assert result.enqueued_at <= result.started_at == result.last_attempted_at <= result.finished_at
 
 
-def test_task_sends_mail_only_when_it_is_run(mailoutbox):
+def test_task_sends_mail_only_when_it_is_run(settings, mailoutbox):
+    settings.MAILERS = {"default": {"BACKEND": "django.core.mail.backends.locmem.EmailBackend"}}
     result = tasks.mail.enqueue(to=["user@example.com"])
     assert mailoutbox == []
 

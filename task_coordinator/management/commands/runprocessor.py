@@ -31,7 +31,7 @@ class Flag(NamedTuple):
     action: str = "store"
 
 
-def _parse_names(given: object) -> list[str]:
+def _parse_names(given: Any) -> list[str]:
     values = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(value, str) for value in values):
         raise InvalidValue(f"{quote(given)} is not a name, or a list of names.")
