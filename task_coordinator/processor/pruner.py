@@ -19,6 +19,8 @@ class Pruner(Chore):
     def __init__(self, using: str) -> None:
         self._using = using
         self._sweep: Iterator[int] | None = None
+        #: The seconds that this sweep has spent on jobs that have to stay.
+        self._in_vain = 0.0
 
     def hear(self, topics: set[str]) -> bool:
         return False
@@ -30,12 +32,14 @@ class Pruner(Chore):
         began = time.monotonic()
         self._sweep = self._sweep or retention.prune(self._using)
         try:
-            if next(self._sweep, None) is not None:
-                return time.monotonic() - began  # It rests for as long as it worked.
+            if (count := next(self._sweep, None)) is not None:
+                worked = time.monotonic() - began
+                self._in_vain += 0 if count else worked
+                return worked  # It rests for as long as it worked.
         except Error:
             raise
         except Exception:
             logger.exception("A receiver of Django's delete signals stopped the pruning")
-        self._sweep = None
+        self._sweep, in_vain, self._in_vain = None, self._in_vain, 0
         kept = [span.total_seconds() for span in conf().retention.values() if span is not None]
-        return max(min([5 * conf().lease.total_seconds(), *kept]), 1)
+        return max(min([5 * conf().lease.total_seconds(), *kept]), 1, 50 * in_vain)

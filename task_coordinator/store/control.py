@@ -7,8 +7,9 @@ from datetime import datetime
 
 from django.db import connections
 from django.db.models import QuerySet
+from django.db.models.signals import post_delete, pre_delete
 
-from task_coordinator.statuses import UNFINISHED, UNSUCCESSFUL, WAITING
+from task_coordinator.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING
 from task_coordinator.store import (
     clock,
     dependencies,
@@ -21,18 +22,23 @@ from task_coordinator.store import (
     wakeups,
 )
 
+#: How many jobs are in memory at once, with their params and results.
+_WHOLE_ROWS = 50
+
 
 def in_batches(using: str, ids: Sequence[int], action: Callable[[str, Sequence[int]], int]) -> int:
     """Applies one of the functions below, in short transactions, and counts what it changed."""
     changed = 0
     for batch in sql.batches(sorted(set(ids))):
-        with sql.writing(using):
+        # The savepoint keeps a ProtectedError from spoiling the caller's transaction.
+        with sql.writing(using, savepoint=True):
             changed += action(using, batch)
     return changed
 
 
 def cancel(using: str, ids: Sequence[int]) -> int:
-    statuses = dict(_locked(using, ids).values_list("id", "status"))
+    # The weaker lock does not wait for a transaction that is scheduling a job after these.
+    statuses = dict(_locked(using, ids, UNFINISHED, no_key=True).values_list("id", "status"))
     idle = [pk for pk, status in statuses.items() if status in WAITING]
     waiting.cancel(using, idle, recording.CANCELLED)
     # A running job stays so until its worker has stopped the handler.
@@ -43,7 +49,7 @@ def cancel(using: str, ids: Sequence[int]) -> int:
 
 
 def retry(using: str, ids: Sequence[int]) -> int:
-    rows = _locked(using, ids).filter(status__in=UNSUCCESSFUL).values_list("id", "interval_lock_id")
+    rows = _locked(using, ids, UNSUCCESSFUL).values_list("id", "interval_lock_id")
     chosen = _one_run_per_schedule(using, dict(rows))
     if not chosen:
         return 0
@@ -60,37 +66,43 @@ def retry(using: str, ids: Sequence[int]) -> int:
 def reschedule(using: str, ids: Sequence[int], run_at: datetime | None) -> int:
     """`None` makes the jobs due now."""
     run_at = run_at or clock.now(using)
-    jobs = list(
-        _locked(using, ids).filter(status__in=WAITING).only("run_at", "expires_at", "claim")
-    )
-    chosen = [job.id for job in jobs]
+    read = ("status", "turn", "attempt", "started_at", "run_at", "expires_at")
+    jobs = list(_locked(using, ids, WAITING).only(*read))
     # A job that has started keeps its turn, as it does while it backs off or snoozes.
-    unstarted = tables.jobs(using).filter(id__in=chosen, started_at=None, attempt=0)
-    in_line = tables.jobs(using).filter(id__in=chosen, status="blocked")
-    turns.give_up(using, list((unstarted | in_line).values_list("id", flat=True)))
-    blocked = dependencies.with_needs(using, chosen)
+    leaving = [
+        job for job in jobs if job.status == "blocked" or not (job.attempt or job.started_at)
+    ]
+    turns.give_up(using, [job.id for job in leaving])
     changes = {
-        job.id: transitions.reschedule(run_at, job.id in blocked) | waiting.moved(job, run_at)
+        job.id: transitions.reschedule(run_at, job.status == "blocked" and not job.turn)
+        | waiting.moved(job, run_at)
         for job in jobs
     }
     sql.update_each(using, tables.Job, changes)
-    _promote(using, chosen)
-    return len(chosen)
+    _promote(using, [*changes])
+    return len(changes)
 
 
 def delete(using: str, ids: Sequence[int]) -> int:
     """A running job is passed over: without its row, its key and limit would be free too soon."""
-    chosen = list(_locked(using, ids).exclude(status="running").values_list("id", flat=True))
+    chosen = list(_locked(using, ids, (*WAITING, *FINAL)).values_list("id", flat=True))
     turns.give_up(using, chosen)
     dependencies.forget(using, chosen)
     tables.jobs(using).filter(original_id__in=chosen).update(original=None)
-    tables.Attempt.objects.using(using).filter(job_id__in=chosen).only("id").delete()
-    tables.jobs(using).filter(id__in=chosen).only("id").delete()
+    waiting.erase(tables.Attempt.objects.using(using).filter(job_id__in=chosen))
+    if pre_delete.has_listeners(tables.Job) or post_delete.has_listeners(tables.Job):
+        # A receiver may read any field, and cannot load one once the row is gone.
+        for batch in sql.batches(chosen, _WHOLE_ROWS):
+            tables.jobs(using).filter(id__in=batch).delete()
+    else:
+        tables.jobs(using).filter(id__in=chosen).only("id").delete()
     return len(chosen)
 
 
-def _locked(using: str, ids: Sequence[int]) -> QuerySet[tables.Job]:
-    return tables.jobs(using).filter(id__in=ids).order_by("id").select_for_update()
+def _locked(
+    using: str, ids: Sequence[int], statuses: Sequence[str], no_key: bool = False
+) -> QuerySet[tables.Job]:
+    return waiting.having(using, ids, statuses).order_by("id").select_for_update(no_key=no_key)
 
 
 def _promote(using: str, ids: Sequence[int]) -> None:
@@ -103,7 +115,7 @@ def _one_run_per_schedule(using: str, schedules: dict[int, int | None]) -> list[
     involved = {schedule for schedule in schedules.values() if schedule}
     rows = tables.IntervalLock.objects.using(using).filter(id__in=involved).order_by("id")
     list(rows.select_for_update(no_key=True).values_list("id"))
-    runs = tables.jobs(using).filter(interval_lock_id__in=involved, status__in=UNFINISHED)
+    runs = tables.jobs(using).filter(interval_lock_id__in=involved, finished_at=None)
     busy: set[int | None] = set(runs.values_list("interval_lock_id", flat=True))
     chosen = []
     for pk, schedule in reversed(schedules.items()):

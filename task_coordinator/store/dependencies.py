@@ -7,16 +7,18 @@ unfinished parent `awaited`, so a job that nobody waits for pays nothing when it
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 
 from django.db import connections
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import OuterRef, QuerySet, Subquery
 
-from task_coordinator.statuses import FINAL, UNFINISHED
+from task_coordinator.statuses import FINAL, UNFINISHED, UNSUCCESSFUL
 from task_coordinator.store import sql, tables, transitions, waiting, wakeups
 from task_coordinator.store.rows import Rows
 
-UNMET = ("check", "waiting")
+_READ = ("id", "status", "turn", "method")
 
 
 def hold_parents(using: str, parents: Mapping[int, bool]) -> tuple[dict[int, str], list[int]]:
@@ -49,88 +51,104 @@ def add(
     ).insert(using, tables.Dependency)
 
 
-def review(using: str) -> int:
-    """Takes a batch of ended parents and of dependencies to check, and counts what it settled."""
-    ended = tables.jobs(using).filter(finished_at__isnull=False, awaited=True)
-    done = 0
-    if ended.exists():
-        with sql.writing(using):
-            ids = list(waiting.unlocked(ended).values_list("id", flat=True)[: sql.BATCH])
-            _all(using).filter(parent_id__in=ids, state="waiting").update(state="check")
-            done += tables.jobs(using).filter(id__in=ids).update(awaited=False)
-    if _all(using).filter(state="check").exists():
-        with sql.writing(using):
-            done += _check(using)
-    return done
+def release(connection: BaseDatabaseWrapper, parents: Sequence[int]) -> int:
+    """Sends a batch of what waits for ended, locked parents to be checked. Counts its changes."""
+    return len(_ids(connection, "release", parents)) + len(_ids(connection, "unmark", parents))
 
 
-def with_needs(using: str, ids: Sequence[int]) -> set[int]:
+def check(using: str) -> int:
+    """Checks a batch of dependencies, and counts those that it settled."""
+    to_check = _all(using).filter(state="check").order_by("id").select_for_update(skip_locked=True)
+    rest = links = to_check.values_list("id", "job_id", "parent_id", "needs_success")
+    while True:
+        with sql.writing(using):
+            batch = list(rest[: sql.BATCH])
+            settled, busy = _settle(using, batch) if batch else (0, set())
+        if settled or len(batch) < sql.BATCH:
+            return settled
+        # What a caller's open transaction holds up must not hold up the rest.
+        rest = (
+            links.filter(id__gt=batch[-1][0]).exclude(parent_id__in=busy).exclude(job_id__in=busy)
+        )
+
+
+def with_needs(using: str, ids: Collection[int]) -> set[int]:
     """Those of the jobs that have an unmet dependency."""
-    unmet = Exists(_all(using).filter(job_id=OuterRef("id"), state__in=UNMET))
-    return set(tables.jobs(using).filter(unmet, id__in=ids).values_list("id", flat=True))
+    return _ids(connections[using], "with_needs", ids)
+
+
+def needed(using: str, ids: Collection[int]) -> set[int]:
+    """Those of the jobs that an unfinished job depends on."""
+    return _ids(connections[using], "needed", ids)
 
 
 def reopen(using: str, ids: Sequence[int]) -> None:
     """For retried jobs: what they wait for, and what still waits for them, is checked again."""
-    _all(using).filter(job_id__in=ids, state="waiting").update(state="check")
-    blocked = tables.jobs(using).filter(id=OuterRef("job_id"), status="blocked", turn=None)
-    dependants = _all(using).filter(parent_id__in=ids)
-    (dependants.filter(state="waiting") | dependants.filter(Exists(blocked))).update(state="check")
+    _unmet(using).filter(job_id__in=ids).update(state="check")
+    dependant = tables.jobs(using).filter(id=OuterRef("job_id"), turn=None).values("status")
+    links = _all(using).filter(parent_id__in=ids).alias(status=Subquery(dependant))
+    links.filter(status="blocked").update(state="check")
 
 
 def forget(using: str, ids: Sequence[int]) -> None:
     """For jobs that are being deleted: their dependants are checked against their absence."""
-    _all(using).filter(job_id__in=ids).only("id").delete()
-    unmet = _all(using).filter(parent_id__in=ids, state__in=UNMET)
-    succeeded = tables.jobs(using).filter(id=OuterRef("parent_id"), status="succeeded")
+    waiting.erase(_all(using).filter(job_id__in=ids))
+    unmet = _unmet(using).filter(parent_id__in=ids)
     if unmet.update(state="check"):
-        unmet.filter(Exists(succeeded)).update(needs_success=False)
+        succeeded = waiting.having(using, ids, ["succeeded"]).values_list("id", flat=True)
+        unmet.filter(parent_id__in=list(succeeded)).update(needs_success=False)
         wakeups.send(connections[using], wakeups.PROMOTE)
 
 
-def is_needed(using: str) -> Exists:
-    """For a queryset of jobs: whether an unfinished job depends on this one."""
-    return Exists(_all(using).filter(parent_id=OuterRef("id"), job__status__in=UNFINISHED))
+def _settle(using: str, batch: list[tuple[int, int, int, bool]]) -> tuple[int, set[int]]:
+    """Returns how many dependencies it settled, and the jobs that someone else has locked."""
+    involved = {pk for row in batch for pk in row[1:3]}
+    # A success is final, so it can be relied on without a lock.
+    changeable = waiting.unlocked(waiting.having(using, involved, (*UNFINISHED, *UNSUCCESSFUL)))
+    locked = {row.id: row for row in changeable.values_list(*_READ, named=True)}
+    statuses = dict(tables.jobs(using).filter(id__in=involved).values_list("id", "status"))
+    busy = {pk for pk in statuses.keys() - locked.keys() if statuses[pk] != "succeeded"}
 
-
-def _check(using: str) -> int:
-    to_check = _all(using).filter(state="check").select_for_update(skip_locked=True)
-    batch = list(to_check.values_list("id", "job_id", "parent_id", "needs_success")[: sql.BATCH])
-    involved = tables.jobs(using).filter(id__in={pk for row in batch for pk in row[1:3]})
-    # The dependant's lock makes promoters take turns, so the last of them sees every need met.
-    locked = {
-        pk: (status, turn, method)
-        for pk, status, turn, method in waiting.unlocked(involved).values_list(
-            "id", "status", "turn", "method"
-        )
-    }
-    busy = set(involved.values_list("id", flat=True)) - locked.keys()
-
-    states, awaited, candidates, doomed = defaultdict(list), set(), set(), {}
+    states, awaited, doomed, deciding = {}, set(), {}, {}
     for pk, job, parent, needs_success in batch:
-        if job in busy or parent in busy:
+        status = statuses.get(parent, "deleted")
+        is_doomed = needs_success and status in ("cancelled", "deleted")
+        if parent in busy or (is_doomed and job in busy):
             continue
-        status = locked[parent][0] if parent in locked else "deleted"
-        states["met" if _is_met(status, needs_success) else "waiting"].append(pk)
+        states[pk] = "met" if _is_met(status, needs_success) else "waiting"
         if status in UNFINISHED:
             awaited.add(parent)
-        elif job in locked and locked[job][:2] == ("blocked", None):
-            candidates.add(job)
-            if needs_success and status in ("cancelled", "deleted"):
-                doomed[job] = f"Cancelled: job {parent}, which it waited for, was {status}."
+        else:
+            deciding[job] = pk
+        if is_doomed:
+            doomed[job] = f"Cancelled: job {parent}, which it waited for, was {status}."
+    # A job's lock makes promoters take turns, so the last of them sees every need met. Without
+    # the lock, one dependency is left to bring the job back.
+    for job in deciding.keys() & busy:
+        del states[deciding[job]]
 
-    for state, ids in states.items():
-        _all(using).filter(id__in=ids).update(state=state)
-    tables.jobs(using).filter(id__in=awaited).update(awaited=True)
-    for reason in set(doomed.values()):
-        waiting.cancel(using, [job for job in doomed if doomed[job] == reason], reason)
-    if unblocked := [*(candidates - with_needs(using, [*candidates]))]:
+    for state in set(states.values()):
+        _all(using).filter(id__in=[pk for pk in states if states[pk] == state]).update(state=state)
+    tables.jobs(using).filter(id__in=awaited, awaited=False).update(awaited=True)
+    blocked = {pk for pk, row in locked.items() if row.status == "blocked" and not row.turn}
+    _decide(using, blocked & deciding.keys(), doomed)
+    # A claim passes over a ready job while it is locked here.
+    passed_over = {row.method for row in locked.values() if row.status == "ready"}
+    wakeups.send(connections[using], *passed_over)
+    return len(states), busy
+
+
+def _decide(using: str, jobs: set[int], doomed: Mapping[int, str]) -> None:
+    by_reason = defaultdict(list)
+    for job in jobs & doomed.keys():
+        by_reason[doomed[job]].append(job)
+    for reason, ids in by_reason.items():
+        waiting.cancel(using, ids, reason)
+    if unblocked := [*(jobs - with_needs(using, jobs))]:
         tables.jobs(using).filter(id__in=unblocked).update(**transitions.unblock())
         waiting.promote(using, unblocked)
-    # A claim passes over a ready job while it is locked here.
-    passed_over = {method for status, _, method in locked.values() if status == "ready"}
-    wakeups.send(connections[using], *passed_over)
-    return sum(map(len, states.values()))
+        # Those that are not due yet may now be the next that are.
+        wakeups.send(connections[using], wakeups.PROMOTE)
 
 
 def _is_met(status: str, needs_success: bool) -> bool:
@@ -139,3 +157,43 @@ def _is_met(status: str, needs_success: bool) -> bool:
 
 def _all(using: str) -> QuerySet[tables.Dependency]:
     return tables.Dependency.objects.using(using)
+
+
+def _unmet(using: str) -> QuerySet[tables.Dependency]:
+    # No index serves an inequality, so the planner cannot scan the wrong one for its second column.
+    return _all(using).exclude(state="met")
+
+
+def _ids(connection: BaseDatabaseWrapper, name: str, ids: Collection[int]) -> set[int]:
+    if not ids:
+        return set()
+    statement = _statements(sql.dialect(connection))[name]
+    return {pk for (pk,) in sql.run(connection, statement, {"ids": sql.array(connection, [*ids])})}
+
+
+@cache
+def _statements(dialect: sql.Dialect) -> dict[str, str]:
+    """Each asks job by job. The planner would turn an EXISTS into a join over whole tables."""
+    links, given = (
+        "task_coordinator_dependency",
+        f"SELECT value FROM {dialect.each('ids', 'bigint')}",
+    )
+
+    def state(column: str, direction: str, condition: str = "true") -> str:
+        """The states sort as check, met, waiting. Only one index can give them in that order."""
+        return f"""COALESCE((SELECT state FROM {links} WHERE {column} = value AND {condition}
+            ORDER BY state {direction} LIMIT 1), '')"""
+
+    waits = f"""SELECT id FROM {links} WHERE parent_id {dialect.one_of(given)} AND state = 'waiting'
+        ORDER BY parent_id LIMIT {sql.BATCH} {waiting.lock_sql(dialect)}"""
+    released = f"{given} WHERE {state('parent_id', 'DESC')} <> 'waiting'"
+    is_unfinished = f"(SELECT finished_at IS NULL FROM {tables.JOB} AS job WHERE job.id = job_id)"
+    return {
+        "release": f"""UPDATE {links} SET state = 'check'
+            WHERE id {dialect.one_of(waits)} RETURNING id""",
+        "unmark": f"""UPDATE {tables.JOB} SET awaited = false
+            WHERE id {dialect.one_of(released)} RETURNING id""",
+        "with_needs": f"""{given}
+            WHERE {state("job_id", "DESC")} = 'waiting' OR {state("job_id", "ASC")} = 'check' """,
+        "needed": f"{given} WHERE {state('parent_id', 'DESC', is_unfinished)} <> ''",
+    }

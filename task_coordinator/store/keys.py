@@ -3,26 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import datetime
 
+from django.db import connections
 from django.db.models import QuerySet
 
-from task_coordinator.store import clock, sql, tables, waiting
+from task_coordinator.store import clock, sql, tables, waiting, wakeups
 from task_coordinator.store.rows import Rows
+
+_ROUNDS = 100
 
 
 def add(using: str, rows: Rows) -> tuple[list[tables.Job], list[int]]:
     """The job that stands for each row, and the ids of those that are new."""
     jobs = rows.as_jobs(using)
     # Callers that take their keys in one order cannot deadlock.
-    pending = sorted(
+    pending = order = sorted(
         range(rows.count), key=lambda n: (jobs[n].idempotency_key or "", jobs[n].dedupe_key or "")
     )
     added: set[int] = set()
-    while pending:  # A twin can be claimed or pruned between the refusal and the search for it.
+    # A twin can be claimed or pruned between the refusal and the search for it.
+    for _ in range(_ROUNDS):
         added |= rows.take(pending).insert_new(using, tables.Job)
         refused = [n for n in pending if jobs[n].id not in added]
         pending = [n for batch in sql.batches(refused) for n in _find_twins(using, jobs, batch)]
-    return jobs, sorted(added)
+        if not pending:
+            break
+    else:
+        # It is not a key that refuses them. The database will say what does.
+        rows.take(pending).insert(using, tables.Job)
+        added.update(jobs[n].id for n in pending)
+    # Rows that share a key share a job, as the last of them left it.
+    latest = {jobs[n].id: jobs[n] for n in order}
+    return [latest[job.id] for job in jobs], sorted(added)
 
 
 def _find_twins(using: str, jobs: list[tables.Job], indexes: Sequence[int]) -> list[int]:
@@ -38,6 +51,11 @@ def _find_twins(using: str, jobs: list[tables.Job], indexes: Sequence[int]) -> l
 
     locked = stored.select_for_update(no_key=True)
     twins = _by_key(locked, "dedupe_key", [jobs[n].dedupe_key for n in unmatched])
+    if any(twin.expires_at for twin in twins.values()):
+        # New params must not go down with a job that can no longer start.
+        now = clock.now(using)
+        late = [key for key, twin in twins.items() if _has_expired(twin, now)]
+        waiting.cancel(using, [twins.pop(key).id for key in late], waiting.EXPIRED)
     changes, orphans = {}, []
     for n in unmatched:
         if twin := twins.get(jobs[n].dedupe_key):
@@ -51,7 +69,15 @@ def _find_twins(using: str, jobs: list[tables.Job], indexes: Sequence[int]) -> l
     if early := {twin.id: twin for twin in twins.values() if twin.status == "scheduled"}:
         for pk, status in waiting.promote(using, list(early)).items():
             early[pk].status = status
+    # A claim passes over a ready job while it is locked here.
+    wakeups.send(
+        connections[using], *{job.method for job in twins.values() if job.status == "ready"}
+    )
     return orphans
+
+
+def _has_expired(job: tables.Job, now: datetime) -> bool:
+    return job.expires_at is not None and clock.aware(job.expires_at) <= now
 
 
 def _by_key(

@@ -11,7 +11,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from task_coordinator.durations import MICROSECOND
 from task_coordinator.registry import Handler
-from task_coordinator.store import clock, sql, tables, wakeups
+from task_coordinator.store import clock, sql, tables, waiting, wakeups
 from task_coordinator.store.claims import Claim
 
 _USES = "task_coordinator_rateuse"
@@ -20,8 +20,12 @@ _LOCK = """INSERT INTO task_coordinator_limit (method) VALUES (%(method)s)
 # Claims are numbered, so two rows tell how many fall in a window, however long it is.
 _LATEST = f"""SELECT last FROM {_USES} WHERE method = CAST(%(method)s AS varchar)
     ORDER BY claimed_at DESC, last DESC LIMIT 1"""
+# They stay in the order of their numbers when the database's clock is put back.
+_LATER = f"""SELECT claimed_at FROM {_USES} WHERE method = CAST(%(method)s AS varchar)
+    AND claimed_at > %(at)s ORDER BY claimed_at DESC LIMIT 1"""
 _USE = f"""INSERT INTO {_USES} (method, claimed_at, size, last)
-    VALUES (%(method)s, %(at)s, %(size)s, COALESCE(({_LATEST}), 0) + %(size)s) RETURNING id"""
+    VALUES (%(method)s, COALESCE(({_LATER}), %(at)s), %(size)s, COALESCE(({_LATEST}), 0) + %(size)s)
+    RETURNING id"""
 
 
 def pause(using: str, method: str) -> None:
@@ -70,7 +74,8 @@ def prune_uses(using: str, handler: Handler, now: datetime) -> int:
         return 0
     uses = tables.RateUse.objects.using(using)
     old = uses.filter(method=handler.method, claimed_at__lt=now - 2 * handler.rate_limit.window)
-    return uses.filter(id__in=list(old.values_list("id", flat=True)[: sql.BATCH])).delete()[0]
+    oldest = old.order_by("claimed_at", "last").values_list("id", flat=True)[: sql.BATCH]
+    return waiting.erase(uses.filter(id__in=ids)) if (ids := list(oldest)) else 0
 
 
 @cache

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
 
-from django.db import connections
+from django.db import IntegrityError, connections
 
 from task_coordinator.store import clock, dependencies, sql, tables, turns, waiting
 
 _EXPIRING = "expires_at IS NOT NULL AND status IN ('scheduled', 'blocked', 'ready')"
-_HAS_REVIEWS = f"""EXISTS (SELECT 1 FROM {tables.JOB} WHERE {tables.TO_REVIEW})
-    OR EXISTS (SELECT 1 FROM task_coordinator_dependency WHERE state = 'check')"""
+_HAS_MARKS = (
+    f"(SELECT id FROM {tables.JOB} WHERE {tables.TO_REVIEW} ORDER BY id LIMIT 1) IS NOT NULL"
+)
+_HAS_CHECKS = """(
+    SELECT id FROM task_coordinator_dependency WHERE state = 'check' ORDER BY id LIMIT 1
+) IS NOT NULL"""
 
 
 @dataclass(frozen=True)
@@ -19,20 +23,23 @@ class Outlook:
     now: datetime
     next_due: datetime | None
     next_expiry: datetime | None
-    has_reviews: bool
+    #: Whether a job has joined a line, or has ended while a key or another job waits for it.
+    has_marks: bool
+    has_checks: bool
 
     @property
     def seconds_until_work(self) -> float:
-        times = [self.next_due, self.next_expiry, self.now if self.has_reviews else None]
+        has_reviews = self.has_marks or self.has_checks
+        times = [self.next_due, self.next_expiry, self.now if has_reviews else None]
         waits = [(instant - self.now).total_seconds() for instant in times if instant]
         return min(waits, default=float("inf"))
 
 
 def look(using: str) -> Outlook:
     connection = connections[using]
-    [(now, due, expiry, reviews)] = sql.run(connection, _look_sql(sql.dialect(connection)), {})
+    [(now, due, expiry, *found)] = sql.run(connection, _look_sql(sql.dialect(connection)), {})
     due, expiry = (value and clock.from_database(value) for value in (due, expiry))
-    return Outlook(clock.from_database(now), due, expiry, bool(reviews))
+    return Outlook(clock.from_database(now), due, expiry, *map(bool, found))
 
 
 def advance(using: str, outlook: Outlook) -> bool:
@@ -42,8 +49,16 @@ def advance(using: str, outlook: Outlook) -> bool:
         done += waiting.expire(using)
     if outlook.next_due and outlook.next_due <= outlook.now:
         done += len(waiting.promote(using))
-    if outlook.has_reviews:
-        done += turns.review(using) + dependencies.review(using)
+    has_checks = outlook.has_checks
+    if outlook.has_marks:
+        try:
+            passed, released = _review_marks(using)
+        except IntegrityError:
+            passed = released = 0  # Another promoter gave out a turn first. The marks remain.
+        done += passed + released
+        has_checks |= released > 0
+    if has_checks:
+        done += dependencies.check(using)
     return done > 0
 
 
@@ -54,7 +69,7 @@ def is_drained(using: str, methods: Collection[str], processor: int) -> bool:
     served = f"""SELECT value FROM {dialect.each("methods", "text")}
         WHERE value NOT IN (SELECT method FROM task_coordinator_pause)"""
     jobs = f"EXISTS (SELECT 1 FROM {tables.JOB} WHERE"
-    statement = f"""SELECT {_HAS_REVIEWS}
+    statement = f"""SELECT {_HAS_MARKS} OR {_HAS_CHECKS}
         OR {jobs} status = 'ready' AND method {dialect.one_of(served)})
         OR {jobs} status = 'scheduled' AND run_at <= {dialect.now})
         OR {jobs} status = 'running' AND NOT (status = 'ready') AND processor = %(processor)s)"""
@@ -62,9 +77,30 @@ def is_drained(using: str, methods: Collection[str], processor: int) -> bool:
     return not sql.run(connection, statement, params)[0][0]
 
 
+def _review_marks(using: str) -> tuple[int, int]:
+    """Counts what a batch of marked jobs changed for serial keys, and for dependencies."""
+    after = 0
+    while True:
+        with sql.writing(using) as connection:
+            rows = sql.run(connection, _marked_sql(sql.dialect(connection)), {"after": after})
+            keys = {pk: key for pk, key, turn, _ in rows if turn in turns.MARKS}
+            passed = turns.review(connection, keys)
+            released = dependencies.release(connection, [pk for pk, *_, ended in rows if ended])
+        if passed or released or len(rows) < sql.BATCH:
+            return passed, released
+        after = rows[-1][0]  # What a caller's open transaction holds up must not hold up the rest.
+
+
+@cache
+def _marked_sql(dialect: sql.Dialect) -> str:
+    return f"""SELECT id, serial_key, turn, awaited AND finished_at IS NOT NULL FROM {tables.JOB}
+        WHERE ({tables.TO_REVIEW}) AND id > CAST(%(after)s AS bigint)
+        ORDER BY id LIMIT {sql.BATCH} {waiting.lock_sql(dialect)}"""
+
+
 @cache
 def _look_sql(dialect: sql.Dialect) -> str:
     return f"""SELECT {dialect.now},
         (SELECT run_at FROM {tables.JOB} WHERE status = 'scheduled' ORDER BY run_at LIMIT 1),
         (SELECT expires_at FROM {tables.JOB} WHERE {_EXPIRING} ORDER BY expires_at LIMIT 1),
-        {_HAS_REVIEWS}"""
+        {_HAS_MARKS}, {_HAS_CHECKS}"""

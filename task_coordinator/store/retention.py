@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from typing import Any
 
-from django.db.models import DO_NOTHING, SET_NULL, Exists, F, OuterRef, QuerySet
+import psycopg
+from django.db import OperationalError
+from django.db.models import F, ManyToOneRel, QuerySet
 
 from task_coordinator import registry
 from task_coordinator.conf import conf
-from task_coordinator.store import clock, control, dependencies, limits, sql, tables
+from task_coordinator.statuses import FINAL
+from task_coordinator.store import clock, control, dependencies, limits, sql, tables, waiting
 
 RUNS_PER_SCHEDULE = 1000
-_BATCH = 500
+#: The seconds that a batch should take. Large params and delete receivers make batches smaller.
+_BATCH_TIME = 0.1
+_LEAST_BATCH = 50
 _OVERRUNS_KEPT = timedelta(days=31)
 
 
@@ -22,7 +29,8 @@ def prune(using: str) -> Iterator[int]:
     for status, kept in conf().retention.items():
         if kept is not None:
             old = tables.jobs_with_status(using, status).filter(finished_at__lt=now - kept)
-            yield from _delete(using, old)
+            for method in registry.known():
+                yield from _delete(using, old.filter(method=method), "finished_at")
     yield from _trim_schedules(using)
     yield from _prune_bookkeeping(using, now)
 
@@ -34,10 +42,13 @@ def _trim_schedules(using: str) -> Iterator[int]:
         runs = tables.jobs(using).filter(interval_lock_id=pk)
         newest = runs.order_by("-tick").values_list("tick", flat=True)
         if surplus := newest[RUNS_PER_SCHEDULE : RUNS_PER_SCHEDULE + 1]:
-            yield from _delete(using, runs.filter(tick__lte=surplus[0], finished_at__isnull=False))
-        schedules.filter(id=pk, runs_kept__gte=counted).update(
-            runs_kept=F("runs_kept") - counted + runs.count()
-        )
+            old = runs.filter(tick__lte=surplus[0], finished_at__isnull=False)
+            yield from _delete(using, old, "tick")
+        with sql.writing(using):
+            row = schedules.filter(id=pk, runs_kept__gte=counted)
+            if row.select_for_update(skip_locked=True, no_key=True).exists():
+                row.update(runs_kept=F("runs_kept") - counted + runs.count())
+        yield 0
 
 
 def _prune_bookkeeping(using: str, now: datetime) -> Iterator[int]:
@@ -46,29 +57,63 @@ def _prune_bookkeeping(using: str, now: datetime) -> Iterator[int]:
             yield count
     stale = tables.Overrun.objects.using(using).filter(created_at__lt=now - _OVERRUNS_KEPT)
     if stale.exists():
-        yield stale.delete()[0]
+        yield waiting.erase(stale)
 
 
-def _delete(using: str, jobs: QuerySet[tables.Job]) -> Iterator[int]:
-    spare = _spare(using, jobs.filter(method__in=[*registry.known()]))
-    while ids := list(spare.values_list("id", flat=True)[:_BATCH]):
+def _delete(using: str, jobs: QuerySet[tables.Job], order: str) -> Iterator[int]:
+    """Walks an index once, so that jobs which have to stay never stand in the way of the rest."""
+    rest = ordered = jobs.order_by(order).values_list("id", order)
+    size, position, kept_there = _LEAST_BATCH, None, 0
+    while page := list(rest[kept_there : kept_there + size]):
+        began = time.monotonic()
+        deleted = _delete_spare(using, dict(page), order)
+        if page[-1][1] != position:
+            position, kept_there = page[-1][1], 0
+            rest = ordered.filter(**{f"{order}__gte": position})
+        kept_there += sum(at == position and pk not in deleted for pk, at in page)
+        affordable = int(len(page) * _BATCH_TIME / max(time.monotonic() - began, 1e-3))
+        size = max(min(affordable, 2 * size, sql.BATCH), _LEAST_BATCH)
+        yield len(deleted)
+
+
+def _delete_spare(using: str, found: dict[int, datetime], order: str) -> set[int]:
+    # Asked before the lock too, as locking writes to every row.
+    if not (ids := _spare(using, set(found))):
+        return set()
+    try:
         with sql.writing(using):
-            batch = tables.jobs(using).filter(id__in=ids).select_for_update(skip_locked=True)
-            locked = list(batch.values_list("id", flat=True))
-            # Asked again under the lock: a dependant may have committed since.
-            chosen = list(spare.filter(id__in=locked).values_list("id", flat=True))
-            count = control.delete(using, chosen)
-        if not count:
-            return
-        yield count
+            batch = waiting.having(using, ids, FINAL).select_for_update(skip_locked=True)
+            # A job may have been retried since, and a dependant may have committed.
+            unchanged = {
+                pk
+                for pk, at, method in batch.values_list("id", order, "method")
+                if at == found[pk] and method in registry.known()
+            }
+            chosen = _spare(using, unchanged)
+            control.delete(using, [*chosen])
+    except OperationalError as error:
+        if not isinstance(error.__cause__, psycopg.errors.LockNotAvailable):
+            raise
+        return set()  # A caller holds a row that points to one of them. The next sweep tries again.
+    return chosen
 
 
-def _spare(using: str, jobs: QuerySet[tables.Job]) -> QuerySet[tables.Job]:
-    follow_ups = tables.jobs(using).filter(original_id=OuterRef("id"), finished_at=None)
-    jobs = jobs.filter(~dependencies.is_needed(using), ~Exists(follow_ups))
-    # Pruning must never cascade into a site's own rows, or be stopped by them.
+def _spare(using: str, ids: set[int]) -> set[int]:
+    """Those of the jobs that nothing needs."""
+    follow_ups = tables.jobs(using).filter(original_id__in=ids, finished_at=None)
+    needed = dependencies.needed(using, ids) | {*follow_ups.values_list("original_id", flat=True)}
+    for field in _holding_fields():
+        holders = field.model._base_manager.using(using).filter(**{f"{field.attname}__in": ids})
+        needed.update(holders.order_by().values_list(field.attname, flat=True).distinct())
+    return ids - needed
+
+
+def _holding_fields() -> Iterator[Any]:
+    """A site's own references to jobs: pruning must never cascade into one, or be stopped by it."""
     for relation in tables.Job._meta.get_fields(include_hidden=True):
-        if getattr(relation, "on_delete", DO_NOTHING) not in (DO_NOTHING, SET_NULL):
-            holders = relation.related_model._base_manager.using(using)  # type: ignore[union-attr]
-            jobs = jobs.filter(~Exists(holders.filter(**{relation.field.name: OuterRef("id")})))  # type: ignore[union-attr]
-    return jobs
+        if isinstance(relation, ManyToOneRel):
+            field: Any = relation.field
+            action = getattr(relation.on_delete, "__name__", "")
+            is_loose = action == "DO_NOTHING" and not field.db_constraint
+            if not (is_loose or action in ("SET_NULL", "DB_SET_NULL")):
+                yield field

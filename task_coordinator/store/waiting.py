@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
 from django.db import connections
-from django.db.models import QuerySet
+from django.db.models import QuerySet, Value
+from django.db.models.functions import Concat
 
 from task_coordinator import signals
 from task_coordinator.statuses import WAITING
 from task_coordinator.store import clock, sql, tables, transitions, wakeups
 from task_coordinator.store.announcements import announce
 
+EXPIRED = "Expired: it did not start in time."
+
 
 def promote(using: str, among: Sequence[int] | None = None) -> dict[int, str]:
     """Promotes a batch of due jobs, and returns the new status of each."""
     with sql.writing(using) as connection:
-        due = tables.jobs(using).filter(status="scheduled", run_at__lte=clock.now(using))
-        due = due.order_by("run_at") if among is None else due.filter(id__in=among)
+        if among is None:
+            due = tables.jobs(using).filter(status="scheduled").order_by("run_at")
+        else:
+            due = having(using, among, ["scheduled"])
+        due = due.filter(run_at__lte=clock.now(using))
         rows = list(unlocked(due).values_list("id", "method", "serial_key", "turn")[: sql.BATCH])
         tables.jobs(using).filter(id__in=[row[0] for row in rows]).update(**transitions.promote())
         statuses, topics = {}, set()
@@ -34,8 +40,8 @@ def promote(using: str, among: Sequence[int] | None = None) -> dict[int, str]:
 def expire(using: str) -> int:
     with sql.writing(using):
         late = tables.jobs(using).filter(status__in=WAITING, expires_at__lte=clock.now(using))
-        ids = list(unlocked(late).values_list("id", flat=True)[: sql.BATCH])
-        cancel(using, ids, "Expired: it did not start in time.")
+        ids = list(unlocked(late).order_by("expires_at").values_list("id", flat=True)[: sql.BATCH])
+        cancel(using, ids, EXPIRED)
     return len(ids)
 
 
@@ -50,9 +56,25 @@ def cancel(using: str, ids: Sequence[int], reason: str) -> None:
         announce(using, signals.job_finished, job.pin())
 
 
+def having(using: str, ids: Collection[int], statuses: Collection[str]) -> QuerySet[tables.Job]:
+    """Found by id. Stale statistics would make the index on status look cheaper than that."""
+    jobs = tables.jobs(using).alias(unindexed=Concat("status", Value("")))
+    return jobs.filter(id__in=ids, unindexed__in=statuses)
+
+
 def unlocked(jobs: QuerySet[tables.Job]) -> QuerySet[tables.Job]:
     """Locks the jobs, and passes over those that a caller's open transaction holds."""
     return jobs.select_for_update(skip_locked=True, no_key=True)
+
+
+def lock_sql(dialect: sql.Dialect) -> str:
+    """`unlocked`, for hand-written statements."""
+    return dialect.key_share and "FOR NO KEY UPDATE SKIP LOCKED"
+
+
+def erase(rows: QuerySet[Any]) -> int:
+    """Deletes the app's own bookkeeping, which a global delete receiver would have Django load."""
+    return rows._raw_delete(rows.db) or 0
 
 
 def moved(job: tables.Job, run_at: datetime) -> transitions.Changes:
