@@ -1,0 +1,3 @@
+from .driver import background, callers, driver
+
+__all__ = ["background", "callers", "driver"]
