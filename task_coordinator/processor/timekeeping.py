@@ -39,7 +39,8 @@ class Ticker(Chore):
     def __init__(self, using: str, processor: int, only_once: bool) -> None:
         self._using, self._processor, self._only_once = using, processor, only_once
         self._ignored: set[int] = set()
-        self._next_review: float | None = None
+        self._unsaved = [*definitions.declared().values()]
+        self._next_review = time.monotonic() + conf().lease.total_seconds()
         self._started_at: datetime | None = None
         self.has_caught_up = False
 
@@ -70,14 +71,11 @@ class Ticker(Chore):
         return min(wait, conf().poll_interval.total_seconds())
 
     def _review(self) -> None:
-        if self._next_review is None:
-            schedules.save(self._using, [*definitions.declared().values()], self._processor)
-        elif time.monotonic() >= self._next_review:
+        self._unsaved = schedules.save(self._using, self._unsaved, self._processor)
+        if time.monotonic() >= self._next_review:
             schedules.adopt(self._using, self._processor)
             self._ignored.clear()  # They may have been mended, or changed to a method we know.
-        else:
-            return
-        self._next_review = time.monotonic() + conf().lease.total_seconds()
+            self._next_review = time.monotonic() + conf().lease.total_seconds()
 
 
 def _when_locked(overdue: float) -> float:

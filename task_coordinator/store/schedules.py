@@ -24,8 +24,14 @@ LONGEST_BACKOFF = 64
 Edit = Callable[["tables.IntervalLock", datetime], transitions.Changes]
 
 
-def save(using: str, wanted: Sequence[Definition], declared_by: int | None = None) -> None:
-    """Creates or updates schedules. Their pauses and skips stay as they are."""
+def save(
+    using: str, wanted: Sequence[Definition], declared_by: int | None = None
+) -> list[Definition]:
+    """Creates or updates schedules. Their pauses and skips stay as they are.
+
+    A processor must not wait for a caller's transaction, so it gets back those that are locked.
+    """
+    saved: set[str] = set()
     for batch in sql.batches(sorted(wanted, key=lambda definition: definition.name)):
         with sql.writing(using) as connection:
             now = clock.now(using)
@@ -34,14 +40,14 @@ def save(using: str, wanted: Sequence[Definition], declared_by: int | None = Non
             missing = values.keys() - set(named.values_list("name", flat=True))
             new = [tables.IntervalLock(**values[name]) for name in values if name in missing]
             _all(using).bulk_create(new, ignore_conflicts=True)
-            changes = {
-                row.id: values[row.name]
-                for row in named.select_for_update(no_key=True)
-                if _differs(row, values[row.name])
-            }
+            rows = list(named.select_for_update(no_key=True, skip_locked=declared_by is not None))
+            changes = {row.id: values[row.name] for row in rows if _differs(row, values[row.name])}
             sql.update_each(using, tables.IntervalLock, changes)
-            named.update(declared_by=declared_by)
-            wakeups.send(connection, wakeups.TICK)
+            _all(using).filter(id__in=[row.id for row in rows]).update(declared_by=declared_by)
+            if rows:
+                wakeups.send(connection, wakeups.TICK)
+        saved.update(row.name for row in rows)
+    return [definition for definition in wanted if definition.name not in saved]
 
 
 def is_changed(using: str, schedule: tables.IntervalLock) -> bool:

@@ -184,6 +184,13 @@ def test_refused_calls_leave_the_transaction_usable():
         assert IntervalLock.objects.get().paused
 
 
+def test_queryset_deletes_only_its_own_schedules_and_leaves_their_runs():
+    gone, kept = (IntervalLockFactory().run_now() for _ in range(2))
+    assert IntervalLock.objects.filter(pk=gone.interval_lock_id).delete()[0] == 1
+    owners = Job.objects.order_by("id").values_list("interval_lock", flat=True)
+    assert list(owners) == [None, kept.interval_lock_id]
+
+
 def test_deleted_schedule_leaves_its_runs_and_refuses_further_calls():
     schedule = every("echo", interval="1h")
     job = schedule.run_now()

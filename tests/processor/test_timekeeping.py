@@ -1,9 +1,11 @@
 """Schedules, and jobs that are not due yet, in real processors."""
 
+from contextlib import ExitStack
 from datetime import timedelta
 from itertools import pairwise
 
 import pytest
+from django.db import transaction
 from django.utils import timezone
 
 from task_coordinator import Processor, every, schedule
@@ -153,6 +155,24 @@ def test_running_processor_follows_changes_at_once_past_a_corrupt_row(site, ledg
         holds_for(lambda: len(ticks("echo")) == count, 0.4)
         row.resume()
         wait_until(lambda: len(ticks("echo")) > count)
+
+
+@pytest.mark.postgres
+def test_schedule_that_a_caller_has_locked_holds_up_no_other_at_a_start(site, ledger):
+    locked = every("locked", "echo", interval="1h")
+    site.configure(
+        JOB_SCHEDULES={
+            "echo": {"interval": "100ms"},
+            "locked": {"method": "echo", "cron": "@yearly"},
+        }
+    )
+    with ExitStack() as stack:
+        with transaction.atomic():
+            locked.skip(2)
+            stack.enter_context(Processor())
+            ledger.wait("end", count=2)
+        wait_until(lambda: stored("locked").cron == "@yearly")
+    assert stored("locked").skips_left == 2
 
 
 def test_handler_can_back_its_schedule_off(site):
