@@ -19,7 +19,7 @@ from task_coordinator import signals
 from task_coordinator.conf import conf
 from task_coordinator.exceptions import Interrupted
 from task_coordinator.execution import outcomes
-from task_coordinator.store import successes
+from task_coordinator.store import snapshots, successes
 from task_coordinator.store.claims import SUCCEEDED, Claim, Outcome
 from task_coordinator.store.sql import writing
 
@@ -149,7 +149,7 @@ async def _await(value: Awaitable[object], claim: Claim, guard: Guard) -> object
 
 def _call_atomically(claim: Claim, guard: Guard) -> Outcome:
     using = claim.job.database
-    with writing(using, savepoint=True) as connection:
+    with snapshots.undisturbed(claim), writing(using, savepoint=True) as connection:
         # First in line, so that no hook of the handler's can come between the commit and this.
         connection.on_commit(lambda: setattr(claim, "saved", recorded))
         outcome = outcomes.of_return(_call(claim, guard))

@@ -2,6 +2,7 @@
 
 import contextvars
 import select
+import sqlite3
 import threading
 import time
 from contextlib import suppress
@@ -97,7 +98,10 @@ def _in_transaction(connection: Any) -> bool:
     if isinstance(raw, psycopg.Connection):
         is_open = not raw.closed and raw.pgconn.transaction_status != _IDLE
     else:
-        is_open = getattr(raw, "in_transaction", False)
+        try:
+            is_open = getattr(raw, "in_transaction", False)
+        except sqlite3.ProgrammingError:  # It was closed behind Django's back.
+            is_open, connection.errors_occurred = False, True
     return bool(is_open or connection.in_atomic_block)
 
 

@@ -72,6 +72,9 @@ class Board:
     done = _Number(9)
     #: When the worker's own watch last ran.
     watched_at = _Number(10)
+    #: Its dispatcher cannot use the database just now, or has met a fault of our own.
+    is_unwell = _Number(11)
+    has_died = _Number(12)
 
     def __init__(self, memory: Any, slots: int) -> None:
         self.slots = slots

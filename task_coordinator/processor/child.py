@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import gc
+import logging
 import multiprocessing
 import os
 import signal
@@ -23,6 +24,8 @@ from django.db.backends.signals import connection_created
 from task_coordinator.exceptions import UnknownMethod
 from task_coordinator.processor.bell import Bell
 from task_coordinator.processor.board import Board
+
+logger = logging.getLogger("task_coordinator")
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
@@ -80,11 +83,12 @@ def _serve(orders: Orders, processor: int, number: int, board: Board, bell: Bell
         try:
             while worker.watch():
                 pass
-        finally:
-            if not board.done:
-                sys.stdout.flush()
-                os._exit(1)  # The supervisor sees to the jobs, as after any crash.
-        worker.close()
+            if board.done:
+                return worker.close()
+        except BaseException:
+            logger.exception("The worker's watch has died")
+        sys.stdout.flush()
+        os._exit(1)  # The supervisor sees to the jobs, as after any crash.
 
     gc.freeze()  # Or every full collection would walk all of Django.
     gc.set_threshold(10_000)  # Or the jobs of one round would set off several.

@@ -85,7 +85,7 @@ class Loop:
 
     @property
     def is_healthy(self) -> bool:
-        return not self.has_died and not self._cuts
+        return not (self.has_died or self._cuts or self._errors)
 
     @property
     def is_failing(self) -> bool:

@@ -8,7 +8,9 @@ import ctypes
 import logging
 import signal
 import threading
+import time
 from contextlib import suppress
+from math import inf
 from typing import TYPE_CHECKING
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
@@ -26,6 +28,8 @@ logger = logging.getLogger("task_coordinator")
 
 #: Interrupts the main thread, even in a sleep or a read.
 INTERRUPT = signal.SIGUSR2
+#: Seconds for which a task may keep the event loop from cancelling it.
+_YIELD_WITHIN = 0.5
 
 
 class Runner(attempts.Guard):
@@ -37,6 +41,9 @@ class Runner(attempts.Guard):
         self.connections: Connections | None = None
         #: Its job was recorded without it, and its slot given to another.
         self.is_abandoned = False
+        self._ident = 0
+        #: When its task was told to be cancelled, until the event loop has done so.
+        self._cancelling_since = inf
 
     def wake(self) -> None:
         """Starts taking jobs from its crew's queue, in the slot that it was given."""
@@ -49,11 +56,13 @@ class Runner(attempts.Guard):
         """Interrupts the claim's handler, once."""
         with self.lock:
             if claim.stop is not None:
+                self._insist()
                 return
             claim.stop = outcome
             if self.armed is not claim:
                 return
             if task := self.task:
+                self._cancelling_since = time.monotonic()
                 with suppress(RuntimeError):  # Its loop has just ended.
                     task.get_loop().call_soon_threadsafe(self._cancel, task)
             else:
@@ -62,11 +71,16 @@ class Runner(attempts.Guard):
                 self.connections.cancel_queries(isinstance(self, MainRunner) and not task)
 
     def _cancel(self, task: asyncio.Task[object]) -> None:
-        if self.task is task:
+        if self.task is task and self._cancelling_since < inf:
             task.cancel()
+        self._cancelling_since = inf
+
+    def _insist(self) -> None:
+        """For a handler that has not stopped yet."""
 
     def _interrupt_thread(self) -> None:
-        pass
+        interruption = ctypes.py_object(Interrupted)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._ident), interruption)
 
     def _tidy(self, claim: Claim) -> None:
         # A stop can land anywhere, even inside Django's own bookkeeping.
@@ -81,7 +95,6 @@ class ThreadRunner(Runner):
         self._gate = threading.Lock()
         self._gate.acquire()
         self._is_dismissed = False
-        self._ident = 0
 
     def start(self) -> None:
         threading.Thread(target=self.serve, name="coordinator slot", daemon=True).start()
@@ -109,10 +122,6 @@ class ThreadRunner(Runner):
         except Exception:
             crew.mourn()
         connections.close()
-
-    def _interrupt_thread(self) -> None:
-        interruption = ctypes.py_object(Interrupted)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._ident), interruption)
 
 
 class MainRunner(ThreadRunner):
@@ -157,8 +166,16 @@ class TaskRunner(Runner):
         del SyncToAsync.context_to_thread_executor[self._thread_key]
         self._companion.shutdown(wait=self.claim is None)
 
+    def _insist(self) -> None:
+        """A task that never awaits cannot be cancelled, and holds up every other."""
+        is_late = time.monotonic() - self._cancelling_since > _YIELD_WITHIN
+        if is_late and self.task and asyncio.current_task(self._loop) is self.task:
+            self._interrupt_thread()
+            self._cancelling_since = inf
+
     def _start(self) -> None:
         if self._context is None:
+            self._ident = threading.get_ident()
             self._context = clean_context()
             self._context.run(SyncToAsync.thread_sensitive_context.set, self._thread_key)
         self.crew.is_waking = False

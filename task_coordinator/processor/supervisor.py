@@ -20,6 +20,7 @@ logger = logging.getLogger("task_coordinator")
 _ECHO = 0.03
 #: How many workers in a row may be killed as they start, by want of memory or a faulty library.
 _FALSE_STARTS = 5
+_DEAD_LOOP = "One of the processor's loops has died. The log has the cause."
 
 
 class Supervisor:
@@ -71,7 +72,7 @@ class Supervisor:
     def _heed_stops(self) -> None:
         now = time.monotonic()
         if self._upkeep.has_died:
-            self._failure = "One of the processor's loops has died. The log has the cause."
+            self._failure = _DEAD_LOOP
         if not self._is_stopping and (
             self._signals or self._failure or self._upkeep.burst.has_come
         ):
@@ -114,6 +115,8 @@ class Supervisor:
                 self._false_starts = 0
             if self._false_starts >= _FALSE_STARTS:
                 self._failure = "A worker could not start. Mend the error above, and start again."
+            if worker.board.has_died:
+                self._failure = _DEAD_LOOP
             self._upkeep.bury(worker.remains())
 
     def _watch(self) -> float:

@@ -85,6 +85,14 @@ class Upkeep:
     def has_died(self) -> bool:
         return any(loop.has_died for loop in self._loops)
 
+    @property
+    def is_healthy(self) -> bool:
+        """The listener does not count: polling does its work."""
+        loops = (self._beating, self._timekeeper, self._caretaker)
+        return all(loop.is_healthy for loop in loops) and not any(
+            post.board.is_unwell for post in self.posts.values()
+        )
+
     def start(self) -> None:
         wakeups.subscribers[self.using].append(self.relay)
         self._courier.start()
@@ -137,7 +145,7 @@ class Upkeep:
                 self._heartbeat.publish(post.board)
         if had_lapsed:
             self.relay(wakeups.EVERYTHING)
-        if self._health_file and all(loop.is_healthy for loop in self._loops):
+        if self._health_file and self.is_healthy:
             try:
                 self._health_file.touch()
             except OSError as error:

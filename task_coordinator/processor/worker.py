@@ -48,10 +48,6 @@ class Worker:
             using, "dispatcher", [self._dispatcher], self._courier, patience, bell
         )
 
-    @property
-    def has_died(self) -> bool:
-        return self._loop.has_died or self.slots.has_died
-
     def start(self) -> None:
         wakeups.subscribers[self._using].append(self._bell.ring)
         self._courier.start()
@@ -72,11 +68,13 @@ class Worker:
         self._board.watched_at = now
         for stop in self._board.overdue(stops, now):
             self._give_up_on(stop, now)
+        self._board.is_unwell, self._board.has_died = not self._loop.is_healthy, self._loop.has_died
         # With no job and no claim in doubt, a stop need not wait for the database to come back.
         if self._board.draining and self._loop.is_failing and not self._board.busy:
             self._board.done = True
             return False
-        return not self.has_died and not self._dispatcher.done.wait(wait)
+        has_died = self._board.has_died or self.slots.has_died
+        return not has_died and not self._dispatcher.done.wait(wait)
 
     def close(self) -> None:
         wakeups.subscribers[self._using].remove(self._bell.ring)

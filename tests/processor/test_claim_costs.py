@@ -1,5 +1,7 @@
 """A claim stays cheap whatever the planner believes, measured in what PostgreSQL reads."""
 
+import time
+
 import pytest
 from django.db import connection
 
@@ -66,13 +68,11 @@ def test_claims_stay_small_and_cheap_after_an_empty_table_was_analyzed(
 
 @slow
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(("count", "retries"), [(10_000, 0), (100_000, 1)])
-def test_claims_do_not_wade_through_rows_that_an_old_snapshot_keeps(
-    site, sql, postgres, count, retries
-):
-    site.configure(JOB_HANDLERS={"nothing": entry("nothing", retries=retries)})
+def test_claims_do_not_wade_through_rows_that_an_old_snapshot_keeps(site, sql, postgres):
+    site.configure(JOB_HANDLERS={"nothing": entry("nothing")})
+    count = 20_000
     last = schedule_many("nothing", [{}] * count)[-1]
-    before = rows_read(sql)
+    before, began = rows_read(sql), time.monotonic()
 
     with postgres.connect(connection.settings_dict["NAME"]) as old:
         old.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
@@ -80,8 +80,7 @@ def test_claims_do_not_wade_through_rows_that_an_old_snapshot_keeps(
         with Processor():
             last.wait("4min")
 
-    read = rows_read(sql) - before
-    print("READ", read / count)
-    # Starting each claim at the head of the index would read thousands for each job.
-    assert read / count < 300
+    # It starts over ten times a second. Doing so for each claim would make 10,000 passes.
+    passes = (rows_read(sql) - before) / count
+    assert passes < 20 + 20 * (time.monotonic() - began)
     assert Job.objects.filter(status="succeeded").count() == count

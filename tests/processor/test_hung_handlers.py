@@ -5,6 +5,7 @@ import pytest
 
 from task_coordinator import Processor, schedule
 from tests.support import holds_for, is_alive, wait_for_status, wait_until
+from tests.testapp.models import Note
 from tests.testapp.unruly import entry, hearing
 
 ONE = ("--processes", "1")
@@ -109,9 +110,25 @@ def test_handler_can_terminate_a_process_that_it_forked(site):
     assert job.wait("1s").result == {"code": -15, "stopping": False}
 
 
+@slow
+def test_async_handler_that_never_awaits_is_interrupted_and_its_neighbours_go_on(site, ledger):
+    site.configure(
+        JOB_HANDLERS={"hog": entry("hog_the_loop", timeout="100ms"), "hold": entry("async_hold")}
+    )
+    neighbour = schedule("hold")
+    site.start(*ONE, "--concurrency", "2")
+    ledger.wait("start", neighbour)
+
+    job = wait_for_status(schedule("hog"), "timed-out")
+
+    assert Note.objects.filter(job_id=job.pk).exists()
+    ledger.open_gate()
+    wait_for_status(neighbour, "succeeded")
+
+
 def test_stuck_thread_of_an_embedded_processor_times_out_all_the_same(site, ledger):
     site.configure(
-        JOB_HANDLERS={"hung": entry("hold_stubbornly", timeout="100ms"), "echo": entry("echo")}
+        JOB_HANDLERS={"hung": entry("hold_stubbornly", timeout="1s"), "echo": entry("echo")}
     )
     job, successor = schedule("hung", serial_key="a"), schedule("echo", serial_key="a")
 

@@ -50,6 +50,15 @@ def start_leased(site, via=None, **options):
     return processor
 
 
+def finish_unanswered(job, ledger, proxy, role, statement):
+    """The job's success commits, and the connection is lost before the reply."""
+    fault = proxy.drop(role, TO_CLIENT, after=statement)
+    ledger.open_gate()
+    wait_for_status(job, "succeeded")
+    proxy.cut(role)
+    proxy.heal(fault)
+
+
 def status(job):
     job.refresh_from_db()
     return job.status
@@ -135,6 +144,37 @@ def test_work_resumes_when_a_connection_silently_stops_answering(site, ledger, p
 
 
 @slow
+def test_renewal_whose_reply_never_comes_does_not_cost_the_lease(site, ledger, proxy):
+    site.configure(TASK_COORDINATOR={"LEASE": "8s"})
+    job = schedule("retryable")
+    processor = start_leased(site, via=proxy)
+    ledger.wait("start", job)
+
+    proxy.drop("heartbeat", TO_CLIENT, after=b"UPDATE", new=False)
+
+    processor.wait_for_output("The heartbeat has reached the database again")
+    ledger.open_gate()
+    assert wait_for_status(job, "succeeded").attempt == 1
+
+
+@slow
+def test_health_file_goes_stale_while_a_worker_cannot_claim(site, proxy, tmp_path):
+    health = tmp_path / "health"
+    processor = site.start(*ONE, "--health-file", health, via=proxy)
+    wait_until(health.exists)
+
+    proxy.drop("dispatcher")
+    processor.wait_for_output("dispatcher cannot use")
+    beat = Lease.objects.get().heartbeat_at
+    wait_until(lambda: (Lease.objects.get().heartbeat_at - beat).total_seconds() > 1)
+    health.unlink()
+
+    holds_for(lambda: not health.exists(), LEASE / 2)
+    proxy.heal()
+    wait_until(health.exists)
+
+
+@slow
 def test_cut_off_processor_stops_only_what_another_could_start_and_in_time(site, ledger, proxy):
     replaceable, unique = schedule("stubborn"), schedule("hold")
     site.start("--processes", "2", via=proxy)
@@ -215,12 +255,8 @@ def test_outcome_whose_reply_is_lost_is_recorded_once(site, ledger, proxy, metho
     job = schedule(method)
     processor = start_leased(site, via=proxy, env={"HEAR_SIGNALS": "1"})
     ledger.wait("start", job)
-    fault = proxy.drop("dispatcher", TO_CLIENT, after=b"succeeded")
-    ledger.open_gate()
-    wait_for_status(job, "succeeded")
 
-    proxy.cut("dispatcher")
-    proxy.heal(fault)
+    finish_unanswered(job, ledger, proxy, "dispatcher", b"succeeded")
 
     wait_for_status(schedule("echo"), "succeeded")
     assert processor.stop() == 0
@@ -232,12 +268,8 @@ def test_atomic_job_whose_commit_goes_unanswered_has_succeeded(site, ledger, pro
     job = schedule("atomic", {"gate": "gate"})
     processor = site.start(*ONE, via=proxy, env={"HEAR_SIGNALS": "1"})
     ledger.wait("wrote", job)
-    fault = proxy.drop("", TO_CLIENT, after=b"COMMIT")
-    ledger.open_gate()
-    wait_for_status(job, "succeeded")
 
-    proxy.cut("")
-    proxy.heal(fault)
+    finish_unanswered(job, ledger, proxy, "", b"COMMIT")
 
     assert ledger.wait("job_finished", job).data["status"] == "succeeded"
     assert processor.stop() == 0
@@ -270,23 +302,24 @@ def test_stopping_processor_waits_for_the_database_to_save_an_outcome(site, ledg
 
 
 @slow
-def test_dead_loop_ends_the_processor_with_an_error(site):
+@pytest.mark.parametrize(("module", "role"), [("timekeeping", "promoter"), ("dispatcher",) * 2])
+def test_dead_loop_ends_the_processor_with_an_error(site, module, role):
     site.write_module(
         "faulty",
-        """
-        from task_coordinator.processor.timekeeping import Promoter
+        f"""
+        from task_coordinator.processor import {module}
 
         def handle(job):
             pass
 
-        Promoter.step = lambda self: 1 / 0
+        {module}.{role.title()}.step = lambda self: 1 / 0
         """,
     )
 
     processor = site.manage("runprocessor", *ONE, settings={"JOB_HANDLERS": {"a": "faulty.handle"}})
 
     assert processor.returncode == 1
-    assert "The promoter has died" in processor.output
+    assert f"The {role} has died" in processor.output
 
 
 @slow

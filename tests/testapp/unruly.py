@@ -167,6 +167,15 @@ async def block_the_loop(job):
 
 
 @recorded
+async def hog_the_loop(job):
+    try:
+        while True:
+            pass
+    finally:
+        await Note.objects.acreate(job_id=job.pk)
+
+
+@recorded
 async def cancel_itself(job):
     await Note.objects.aexists()
     asyncio.current_task().cancel()

@@ -1,0 +1,96 @@
+"""Recording an outcome for a claim that is lost, or that is recorded already."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+from django.db import connection
+
+from task_coordinator import registry
+from task_coordinator.models import Job
+from task_coordinator.payloads import Encoded
+from task_coordinator.store import overruns, recording, successes
+from task_coordinator.store.claims import UNSTARTED, Claim, Outcome
+from tests.support import handler
+from tests.support.factories import JobFactory
+
+ECHO = "tests.testapp.handlers.echo"
+TIMED_OUT = Outcome("timed-out", error="Too slow")
+OUTCOMES = {
+    "success": Outcome("succeeded", Encoded("1")),
+    "failure": Outcome("failed", error="Out of paper"),
+    "back-off": Outcome("failed", error="Out of paper", delay=timedelta(seconds=5)),
+    "timeout": TIMED_OUT,
+    "cancel": Outcome("cancelled"),
+    "snooze": Outcome("snoozed", delay=timedelta(seconds=5), params=Encoded('{"n": 2}')),
+    "hand-back": UNSTARTED,
+}
+each_outcome = pytest.mark.parametrize("outcome", OUTCOMES.values(), ids=OUTCOMES)
+
+
+@pytest.fixture(autouse=True)
+def _handlers(db, settings):
+    settings.JOB_HANDLERS = {"echo": handler("echo", handle_timeout=ECHO, handle_failure=ECHO)}
+
+
+def claim_on(job, token, outcome):
+    claim = Claim(Job.objects.get(pk=job.pk), token, registry.declared("echo"), 0)
+    claim.outcome = outcome
+    return claim
+
+
+def everything(job):
+    return list(Job.objects.order_by("id").values()), list(job.history.values())
+
+
+@each_outcome
+@pytest.mark.parametrize("successor", ["recovery", "another attempt"])
+def test_late_outcome_of_a_lost_claim_changes_nothing(outcome, successor):
+    job = JobFactory(status="running", claim=7)
+    late = claim_on(job, 7, outcome)
+    if successor == "recovery":
+        recording.record("default", [claim_on(job, 7, TIMED_OUT)], revoke=True)
+    else:
+        Job.objects.filter(pk=job.pk).update(claim=8)
+    before = everything(job)
+
+    assert recording.record("default", [late]).lost == [late]
+    assert successes.record(connection, [claim_on(job, 7, OUTCOMES["success"])]).total == 0
+    recording.save_progress("default", {(job.pk, 7): {"done": 1}})
+
+    assert everything(job) == before
+
+
+@each_outcome
+def test_outcome_that_is_sent_twice_is_recorded_once(outcome):
+    job = JobFactory(status="running", claim=7)
+    claim = claim_on(job, 7, outcome)
+    assert recording.record("default", [claim]).saved == [claim]
+    before = everything(job)
+
+    recording.record("default", [claim])
+
+    assert everything(job) == before
+
+
+def test_recovery_does_not_overwrite_an_outcome_that_came_first():
+    job = JobFactory(status="running", claim=7)
+    verdict = claim_on(job, 7, TIMED_OUT)
+    recording.record("default", [claim_on(job, 7, OUTCOMES["success"])])
+
+    assert recording.record("default", [verdict], revoke=True).lost == [verdict]
+
+    assert list(Job.objects.values_list("status", flat=True)) == ["succeeded"]
+
+
+def test_warning_of_an_overrun_survives_a_hand_back():
+    stuck, successor = (JobFactory(status="running", claim=7, serial_key="a") for _ in range(2))
+    recording.record("default", [claim_on(stuck, 7, replace(TIMED_OUT, abandoned=True))])
+    first, second, third = (claim_on(successor, 7, UNSTARTED) for _ in range(3))
+    overruns.mark(connection, [first])
+
+    recording.record("default", [first])
+
+    for claim in (second, third):
+        overruns.mark(connection, [claim])
+    assert [claim.overruns for claim in (first, second, third)] == [True, True, False]
