@@ -37,7 +37,9 @@ class Finding:
 
     def __str__(self):
         lines = [f"{count:>12,} {what}" for what, count in self.counts.items()]
-        lines += [f"    ! no {what}: make the run longer" for what in self.untested]
+        lines += [
+            f"    ! no {what}: the run needs more time or other faults" for what in self.untested
+        ]
         lines += [f"    ! {objection}" for objection in self.objections[:SHOWN]]
         if len(self.objections) > SHOWN:
             lines.append(f"    ! and {len(self.objections) - SHOWN:,} more")

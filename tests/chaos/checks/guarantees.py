@@ -184,7 +184,7 @@ def ticks(evidence, finding):
     for name, (interval_ms, _, catch_up) in SCHEDULES.items():
         interval = interval_ms * 1000
         counts = Counter(job.tick for job in runs[name])
-        finding.examined(len(counts), f'ticks under catch_up "{catch_up}"')
+        finding.examined(len(counts), f'ticks every {interval_ms} ms, catch_up "{catch_up}"')
         for tick, count in counts.items():
             finding.require(count == 1, "tick", tick, "of", name, "made", count, "jobs")
             finding.require(tick % interval == 0, "tick", tick, "of", name, "is off the grid")

@@ -40,6 +40,8 @@ SCHEDULES = {
     "often": (250, 50, "latest"),
     "crowded": (500, 900, "none"),
     "complete": (500, 100, "all"),
+    # Longer than a lease, so that a run which is cut off may go on until its next tick.
+    "seldom": (3000, 4500, "latest"),
 }
 
 
