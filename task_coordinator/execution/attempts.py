@@ -13,13 +13,12 @@ from typing import Any
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.db import transaction
-from django.dispatch import Signal
 
 from task_coordinator import signals
 from task_coordinator.conf import conf
 from task_coordinator.exceptions import Interrupted
 from task_coordinator.execution import outcomes
-from task_coordinator.store import snapshots, successes
+from task_coordinator.store import overruns, snapshots, successes
 from task_coordinator.store.claims import SUCCEEDED, Claim, Outcome
 from task_coordinator.store.sql import writing
 
@@ -56,9 +55,10 @@ def run(claim: Claim, guard: Guard) -> None:
             guard.armed = claim
             if claim.stop is not None:
                 raise Interrupted
-            if claim.overruns or signals.job_started.receivers:
-                for signal in _opening_signals(claim):
-                    signals.send(signal, claim.job)
+            if claim.overruns:
+                _warn_of_overrun(claim)
+            if signals.job_started.receivers:
+                signals.send(signals.job_started, claim.job)
             value = (_call_atomically if claim.handler.atomic else _call)(claim, guard)
         finally:
             guard.disarm(claim)
@@ -74,9 +74,10 @@ async def arun(claim: Claim, guard: Guard) -> None:
         guard.task, guard.armed = asyncio.current_task(), claim
         if claim.stop is not None:
             raise asyncio.CancelledError
-        if claim.overruns or signals.job_started.receivers:
-            for signal in _opening_signals(claim):
-                await signals.asend(signal, claim.job)
+        if claim.overruns:
+            await sync_to_async(_warn_of_overrun)(claim)
+        if signals.job_started.receivers:
+            await signals.asend(signals.job_started, claim.job)
         if not (middleware := conf().middleware):
             value = await claim.handler.handle(claim.job)
         else:
@@ -162,11 +163,10 @@ def _call_atomically(claim: Claim, guard: Guard) -> Outcome:
     return outcome
 
 
-def _opening_signals(claim: Claim) -> list[Signal]:
-    if not claim.overruns:
-        return [signals.job_started]
+def _warn_of_overrun(claim: Claim) -> None:
     logger.warning("%s starts in the place of a run that may still be going", claim.job)
-    return [signals.possible_overrun, signals.job_started]
+    signals.send(signals.possible_overrun, claim.job)
+    overruns.clear(claim)
 
 
 def _receive_pending_interruption() -> None:

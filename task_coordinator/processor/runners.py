@@ -155,7 +155,7 @@ class TaskRunner(Runner):
         self._loop = loop
         self._thread_key = ThreadSensitiveContext()
         self._companion = Companion(self._adopt)
-        SyncToAsync.context_to_thread_executor[self._thread_key] = self._companion  # type: ignore[assignment]
+        SyncToAsync.context_to_thread_executor[self._thread_key] = self._companion
         self._context: contextvars.Context | None = None
         self._current: asyncio.Task[None] | None = None
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 
+from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from task_coordinator.store import sql, tables
@@ -19,11 +21,18 @@ def leave(using: str, claims: Sequence[Claim], now: datetime) -> None:
 
 
 def mark(connection: BaseDatabaseWrapper, claims: Sequence[Claim]) -> None:
-    """Sets `overruns` on the first claim in each such place, and forgets the place."""
+    """Sets `overruns` on the first claim in each such place."""
     successors = {place: claim for claim in reversed(claims) for place in _places(claim)}
     params = {"places": sql.array(connection, [*successors])}
-    for (place,) in sql.run(connection, _take_sql(sql.dialect(connection)), params):
+    for (place,) in sql.run(connection, _find_sql(sql.dialect(connection)), params):
         successors[place].overruns = True
+
+
+def clear(claim: Claim) -> None:
+    """Forgets its places once it has sent the warning, and no sooner: a claim may never start."""
+    marks = tables.Overrun.objects.using(claim.job.database)
+    with suppress(Error):  # A second warning is harmless.
+        marks.filter(place__in=_places(claim), created_at__lte=claim.job.started_at).delete()
 
 
 def _places(claim: Claim) -> list[str]:
@@ -38,6 +47,6 @@ def _places(claim: Claim) -> list[str]:
 
 
 @cache
-def _take_sql(dialect: sql.Dialect) -> str:
+def _find_sql(dialect: sql.Dialect) -> str:
     places = dialect.one_of(f"SELECT value FROM {dialect.each('places', 'text')}")
-    return f"DELETE FROM task_coordinator_overrun WHERE place {places} RETURNING place"
+    return f"SELECT place FROM task_coordinator_overrun WHERE place {places}"

@@ -137,13 +137,8 @@ def _record_others(
         names = ("job_id", "number", "status", "error", "started_at")
         columns = dict(zip(names, map(list, zip(*history, strict=True)), strict=True))
         Rows(len(history), finished_at=now, **columns).insert(using, tables.Attempt)
-    overruns.leave(using, list(filter(_leaves_an_overrun, claims)), now)
+    overruns.leave(using, [claim for claim in claims if claim.outcome.abandoned], now)
     return topics | _add_follow_ups(using, claims)
-
-
-def _leaves_an_overrun(claim: Claim) -> bool:
-    """One that was to start in such a place, and did not, passes the warning on."""
-    return claim.outcome.abandoned or (claim.overruns and claim.outcome.kind == "unstarted")
 
 
 def _changes(claim: Claim, row: Any, now: datetime) -> transitions.Changes:

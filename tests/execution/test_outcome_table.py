@@ -7,11 +7,11 @@ from django.utils import timezone
 from task_coordinator import schedule
 from task_coordinator.models import Job
 from tests.support import wait_for_status, wait_until
-from tests.testapp import unruly
 from tests.testapp.models import Note
 
 ECHO = "tests.testapp.handlers.echo"
-REPORT_ORIGINAL = "tests.testapp.unruly.report_original"
+UNRULY = "tests.testapp.unruly"
+REPORT_ORIGINAL = f"{UNRULY}.report_original"
 
 
 def history(job):
@@ -63,8 +63,8 @@ def test_retries_bound_the_starts_and_abort_forgoes_them(slot, ledger):
 
 def test_backoff_may_query_or_raise_at_any_attempt(slot):
     slot.serve(
-        querying=slot.entry("fail", retries=1, backoff=unruly.backoff_from_the_database),
-        raising=slot.entry("fail", retries=20_000, backoff=unruly.broken_backoff),
+        querying=slot.entry("fail", retries=1, backoff=f"{UNRULY}.backoff_from_the_database"),
+        raising=slot.entry("fail", retries=20_000, backoff=f"{UNRULY}.broken_backoff"),
     )
     querying, raising = schedule("querying"), schedule("raising", delay="1h")
     Job.objects.filter(pk=raising.pk).update(attempt=9_999)

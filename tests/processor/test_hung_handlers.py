@@ -126,9 +126,10 @@ def test_async_handler_that_never_awaits_is_interrupted_and_its_neighbours_go_on
     wait_for_status(neighbour, "succeeded")
 
 
-def test_stuck_thread_of_an_embedded_processor_times_out_all_the_same(site, ledger):
+@pytest.mark.parametrize("name", ["echo", pytest.param("async_echo", marks=slow)])
+def test_stuck_thread_of_an_embedded_processor_times_out_all_the_same(site, ledger, name):
     site.configure(
-        JOB_HANDLERS={"hung": entry("hold_stubbornly", timeout="1s"), "echo": entry("echo")}
+        JOB_HANDLERS={"hung": entry("hold_stubbornly", timeout="1s"), "echo": entry(name)}
     )
     job, successor = schedule("hung", serial_key="a"), schedule("echo", serial_key="a")
 
@@ -141,4 +142,6 @@ def test_stuck_thread_of_an_embedded_processor_times_out_all_the_same(site, ledg
             ledger.open_gate()
         ledger.wait("end", job)
         holds_for(lambda: status(job) == "timed-out", 0.3)
-        wait_for_status(schedule("echo"), "succeeded")
+        wait_for_status(schedule("echo", serial_key="a"), "succeeded")
+
+    assert ledger.count("possible_overrun") == 1

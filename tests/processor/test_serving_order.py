@@ -99,9 +99,10 @@ def test_timeout_runs_from_the_real_start(site):
     assert Job.objects.filter(status="succeeded", attempt=1).count() == 25
 
 
-def test_slots_are_shared_by_sync_and_async_handlers_and_never_exceeded(site, ledger):
-    site.configure(JOB_HANDLERS={"sync": entry("hold"), "async": entry("async_hold", retries=1)})
-    for method in ("sync", "async"):
+@pytest.mark.parametrize("names", [("hold", "async_hold"), ("hold_in_a_sync_call",) * 2])
+def test_sync_and_async_handlers_fill_the_slots_and_never_exceed_them(site, ledger, names):
+    site.configure(JOB_HANDLERS={"a": entry(names[0]), "b": entry(names[1], retries=1)})
+    for method in "ab":
         schedule_many(method, [{}] * 20)
 
     with Processor(concurrency=6):

@@ -5,14 +5,17 @@ from datetime import timedelta
 
 import pytest
 from django.db import connection
+from django.utils import timezone
 
 from task_coordinator import registry
+from task_coordinator.execution import attempts
 from task_coordinator.models import Job
 from task_coordinator.payloads import Encoded
 from task_coordinator.store import overruns, recording, successes
 from task_coordinator.store.claims import UNSTARTED, Claim, Outcome
 from tests.support import handler
 from tests.support.factories import JobFactory
+from tests.testapp.unruly import SIGNALS, hearing
 
 ECHO = "tests.testapp.handlers.echo"
 TIMED_OUT = Outcome("timed-out", error="Too slow")
@@ -83,14 +86,17 @@ def test_recovery_does_not_overwrite_an_outcome_that_came_first():
     assert list(Job.objects.values_list("status", flat=True)) == ["succeeded"]
 
 
-def test_warning_of_an_overrun_survives_a_hand_back():
-    stuck, successor = (JobFactory(status="running", claim=7, serial_key="a") for _ in range(2))
+def test_warning_of_an_overrun_waits_for_a_claim_that_starts(ledger):
+    stuck = JobFactory(status="running", claim=7, serial_key="a")
     recording.record("default", [claim_on(stuck, 7, replace(TIMED_OUT, abandoned=True))])
-    first, second, third = (claim_on(successor, 7, UNSTARTED) for _ in range(3))
-    overruns.mark(connection, [first])
+    successor = JobFactory(status="running", claim=8, serial_key="a", started_at=timezone.now())
+    never_started, started, next_one = (claim_on(successor, 8, UNSTARTED) for _ in range(3))
+    overruns.mark(connection, [never_started])
 
-    recording.record("default", [first])
+    with hearing():
+        for claim in (started, next_one):
+            overruns.mark(connection, [claim])
+            attempts.run(claim, attempts.Guard())
 
-    for claim in (second, third):
-        overruns.mark(connection, [claim])
-    assert [claim.overruns for claim in (first, second, third)] == [True, True, False]
+    events = [entry.event for entry in ledger.entries() if entry.event in SIGNALS]
+    assert events == ["possible_overrun", "job_started", "job_started"]

@@ -331,6 +331,7 @@ for _name in ("fail", "abort", "snooze"):
 for _handle in (odd_result, odd_error, odd_snooze, make_a_mess, look_around, backend_pid):
     globals()[f"async_{_handle.__name__}"] = as_async(_handle)
 async_query_then_clean_up = as_async(query_then_clean_up)
+hold_in_a_sync_call = as_async(handlers.hold)
 
 
 @recorded
