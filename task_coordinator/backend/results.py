@@ -25,7 +25,7 @@ _CHAIN = re.compile(r"\n\n(?:During handling of the above|The above exception wa
 _CLASS = re.compile(r"^(?:  \| )?(\w[\w.<>]*)(?::|$)", re.MULTILINE)
 
 
-def of(job: Job, call: Call) -> TaskResult[..., Any]:
+def of(job: Job, call: Call) -> TaskResult[Any, Any]:
     status = _STATUSES[job.status]
     has_history = job.attempt > (job.status in ("running", "succeeded"))
     history = list(job.history.using(job.database)) if has_history else []
@@ -34,7 +34,7 @@ def of(job: Job, call: Call) -> TaskResult[..., Any]:
         errors.append(_error(job.status, job.error))
     # A job's row names only the last worker to have claimed it.
     workers = ["unknown"] * (job.attempt - 1) + [f"{job.processor}-{job.worker}"]
-    result: TaskResult[..., Any] = TaskResult(
+    result: TaskResult[Any, Any] = TaskResult(
         task=call.task,
         id=str(job.pk),
         status=status,
