@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import close_old_connections, connections
+from django.db import connections
 from django.http import HttpRequest, HttpResponse
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
@@ -57,17 +57,20 @@ class JobCollector(Collector):
         from task_coordinator.scheduler import Scheduler
 
         using = Scheduler(self._using).database
-        if not connections[using].in_atomic_block:
-            # An exporter's own thread sees no request, so nothing else drops a dead connection.
-            close_old_connections()
-        state = report.report(using, self._max_wait or report.MAX_WAIT)
+        max_wait = report.MAX_WAIT if self._max_wait is None else self._max_wait
+        try:
+            state = report.report(using, max_wait)
+            totals = {(name, status): jobs for name, status, jobs in throughput.totals(using)}
+        finally:
+            # An exporter's own threads see no request, whose end would do this.
+            if not connections[using].in_atomic_block:
+                connections[using].close_if_unusable_or_obsolete()
         gauges, ended = _gauges(), _ended()
 
         def put(name: str, value: float | timedelta, *labels: str) -> None:
             number = value.total_seconds() if isinstance(value, timedelta) else float(value)
             gauges[name].add_metric(labels, number)
 
-        totals = {(name, status): jobs for name, status, jobs in throughput.totals(using)}
         for method in state.methods:
             for status, count in method.jobs.items():
                 put("jobs", count.value, method.name, status)

@@ -16,7 +16,11 @@ from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils.functional import Promise
 from django.utils.http import urlencode
 
+from task_coordinator.admin import job_list
+from task_coordinator.health.selection import Selection
+from task_coordinator.models import Job
 from task_coordinator.scheduler import Scheduler
+from task_coordinator.store import census, clock
 
 
 class CoordinatorAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
@@ -64,7 +68,7 @@ class CoordinatorAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         name = f"task_coordinator_{self.opts.model_name}_{name}"
         return path(pattern, self.admin_site.admin_view(view), name=name)
 
-    def url(self, name: str, *args: object, **query: object) -> str:
+    def url(self, name: str, *args: object, **query: Any) -> str:
         """Of a page such as "job_change". Empty if the site has not registered that model."""
         try:
             address = reverse(
@@ -75,9 +79,24 @@ class CoordinatorAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         query = {key: value for key, value in query.items() if value not in (None, "")}
         return f"{address}?{urlencode(query)}" if query else address
 
+    def summaries(self, request: HttpRequest, jobs: Selection, count: int) -> list[Any]:
+        """A line for each of the first jobs, if the user may see jobs on this site."""
+        site = self.admin_site
+        job_admin: Any = site.is_registered(Job) and site.get_model_admin(Job)
+        if not (hasattr(job_admin, "summary") and job_admin.has_view_permission(request)):
+            return []
+        with census.following_indexes(jobs.using):
+            rows = job_list.rows(jobs.using, jobs.first(count), clock.now(jobs.using))
+        return [job_admin.summary(job) for job in rows]
+
     def page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
         request.current_app = self.admin_site.name
         shared = {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media}
+        if request.path == self.url(f"{self.opts.model_name}_changelist"):
+            shared |= {"stock_page": "admin/change_list.html", "cl": self, "actions_on_top": True}
+        else:
+            shared |= {"stock_page": "admin/change_form.html", "original": context["title"]}
+            shared["has_view_permission"] = self.has_view_permission(request)
         return TemplateResponse(request, f"admin/task_coordinator/{template}", shared | context)
 
     def log(

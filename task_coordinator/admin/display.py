@@ -46,7 +46,12 @@ def local(instant: datetime) -> datetime:
 
 def exactly(instant: datetime) -> str:
     shown = local(instant)
-    return f"{shown:%Y-%m-%d %H:%M:%S}.{shown.microsecond // 1000:03} {shown:%Z}"
+    fraction = f".{shown.microsecond // 1000:03}" if shown.microsecond else ""
+    return f"{shown:%Y-%m-%d %H:%M:%S}{fraction} {shown:%Z}"
+
+
+def with_weekday(instant: datetime) -> str:
+    return f"{dateformat.format(local(instant), 'D')} {exactly(instant)}"
 
 
 def to_the_minute(instant: datetime) -> str:

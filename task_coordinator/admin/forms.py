@@ -8,6 +8,9 @@ from datetime import timedelta
 from typing import Any
 
 from django import forms
+from django.utils.functional import lazy
+from django.utils.html import escape
+from django.utils.timezone import get_current_timezone_name
 from django.utils.translation import gettext_lazy as _
 
 from task_coordinator import definitions, options, payloads, registry
@@ -80,6 +83,12 @@ def _methods() -> list[tuple[str, str]]:
     ]
 
 
+def _due_at_help() -> str:
+    return _("In the time zone %s. With neither, it is due now.") % escape(
+        get_current_timezone_name()
+    )
+
+
 def _priority() -> forms.IntegerField:
     return forms.IntegerField(
         label=_("Priority"), required=False, min_value=-100, max_value=100, help_text=_FROM_HANDLER
@@ -96,7 +105,7 @@ class JobForm(forms.Form):
         label=_("Or due at"),
         required=False,
         widget=forms.DateTimeInput({"type": "datetime-local"}),
-        help_text=_("With neither, it is due now."),
+        help_text=lazy(_due_at_help, str)(),
     )
     priority = _priority()
     timeout = Parsed(_parse_timeout, label=_("Timeout"), help_text=_TIMEOUT_HELP)
@@ -141,21 +150,17 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
         label=_("Offset"),
         help_text=_("With an interval of 1h, an offset of 10min ticks at ten past each hour."),
     )
-    cron = forms.CharField(
-        label=_("Cron"), required=False, help_text=_("Such as 0 9 * * mon-fri, or @daily.")
-    )
-    timezone = forms.CharField(
-        label=_("Time zone"),
-        required=False,
-        help_text=_("Such as Europe/Berlin. Leave it empty for the site's own."),
-    )
     timeout = Parsed(_parse_timeout, label=_("Timeout"), help_text=_TIMEOUT_HELP)
     priority = _priority()
 
     class Meta:
         model = IntervalLock
         fields = ["name", *definitions.PARSERS]
-        help_texts = {"catch_up": _("Which of the ticks that an outage missed get a run.")}
+        help_texts = {
+            "cron": _("Such as 0 9 * * mon-fri, or @daily."),
+            "timezone": _("Such as Europe/Berlin. Leave it empty for the site's own."),
+            "catch_up": _("Which of the ticks that an outage missed get a run."),
+        }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -23,7 +23,6 @@ from task_coordinator.admin.forms import JobForm
 from task_coordinator.admin.job_actions import ACTIONS, DELETE, Action, ActionView
 from task_coordinator.admin.job_list import JobList
 from task_coordinator.health.figures import roughly
-from task_coordinator.models import Job
 from task_coordinator.store import clock
 
 _FORM = [
@@ -54,7 +53,7 @@ def _only(*ids: str) -> QueryDict:
 
 
 class JobAdmin(CoordinatorAdmin):
-    list_display = ["job", "state", "detail", "attempt", "due", "ended", "took"]
+    list_display = ["job", "state", "attempt", "when", "took"]
     list_per_page = 50
     sortable_by = ()
     search_fields = ["id"]
@@ -163,31 +162,31 @@ class JobAdmin(CoordinatorAdmin):
 
     def summary(self, job: Any) -> dict[str, SafeString]:
         name = display.link(self.url("job_change", job.pk), self.job(job))
-        when = display.relative(job.finished_at or job.run_at, job.now)
-        return {"name": name, "state": self.state(job), "detail": self.detail(job), "when": when}
+        return {"name": name, "state": self.state(job), "when": self.when(job)}
 
     @admin.display(description=_("job"))
     def job(self, job: Any) -> SafeString:
         return format_html('{} <span class="tc-id">#{}</span>', job.task or job.method, job.pk)
 
     @admin.display(description=_("status"))
-    def state(self, job: Job) -> SafeString:
+    def state(self, job: Any) -> SafeString:
         is_stopping = job.status == "running" and job.cancel_requested
-        return display.badge(job.status, _("Cancelling") if is_stopping else None)
-
-    @admin.display(description=_("progress or error"))
-    def detail(self, job: Any) -> SafeString:
+        badge = display.badge(job.status, _("Cancelling") if is_stopping else None)
         if job.gist:
-            return format_html('<span class="tc-gist" title="{0}">{0}</span>', job.gist)
-        return SafeString(" ") + display.progress(None if job.is_finished else job.progress)
+            return format_html('{0} <span class="tc-gist" title="{1}">{1}</span>', badge, job.gist)
+        return format_html(
+            "{} {}", badge, "" if job.is_finished else display.progress(job.progress)
+        )
 
-    @admin.display(description=_("due"))
-    def due(self, job: Any) -> SafeString:
-        return display.relative(job.run_at, job.now)
-
-    @admin.display(description=_("ended"))
-    def ended(self, job: Any) -> SafeString:
-        return display.relative(job.finished_at, job.now)
+    @admin.display(description=_("when"))
+    def when(self, job: Any) -> SafeString:
+        event, instant = _("Due"), job.run_at
+        if job.is_finished:
+            event, instant = _("Ended"), job.finished_at
+        elif job.status == "running":
+            event, instant = _("Started"), job.started_at
+        time = display.relative(instant, job.now)
+        return format_html('<span class="tc-none">{}</span> {}', event, time)
 
     @admin.display(description=_("ran for"))
     def took(self, job: Any) -> str:

@@ -45,6 +45,6 @@ def unmasked(edited: Any, stored: Any) -> Any:
 
 
 def _filter() -> SafeExceptionReporterFilter:
-    configured = get_default_exception_reporter_filter()  # type: ignore[no-untyped-call]
+    configured = get_default_exception_reporter_filter()
     is_usable = isinstance(configured, SafeExceptionReporterFilter)
     return configured if is_usable else SafeExceptionReporterFilter()

@@ -20,12 +20,13 @@ from task_coordinator.admin.base import CoordinatorAdmin
 from task_coordinator.admin.charts import FAILED
 from task_coordinator.exceptions import UnknownMethod
 from task_coordinator.health.figures import Count, roughly
-from task_coordinator.health.methods import MethodHealth
+from task_coordinator.health.methods import FAILURES, MethodHealth
 from task_coordinator.health.problems import Problem
 from task_coordinator.health.report import MAX_WAIT, Report, report
+from task_coordinator.health.selection import Selection
 from task_coordinator.store import tallies
 
-_PROBLEMS_SHOWN = 6
+_PROBLEMS_SHOWN, _FAILURES_SHOWN = 6, 5
 
 
 class OverviewAdmin(CoordinatorAdmin):
@@ -51,6 +52,7 @@ class OverviewAdmin(CoordinatorAdmin):
         problems = [(problem, *self._lead(problem)) for problem in state.problems]
         minutes, hours = map(state.throughput.periods, (tallies.MINUTE, tallies.HOUR))
         since = minutes[0].start.isoformat()
+        failures = Selection(self.database, FAILURES, since=hours[0].start)
         return self.page(
             request,
             "overview.html",
@@ -65,6 +67,8 @@ class OverviewAdmin(CoordinatorAdmin):
                 charts.chart(_("Last day, by hour"), hours, jobs),
             ],
             methods=[self._row(method, since, jobs) for method in state.methods],
+            failures=self.summaries(request, failures, _FAILURES_SHOWN),
+            all_failures=jobs(status=FAILED),
             may_pause=self.may(request, "pause_method"),
             pause_url=self.url("overview_act", "pause"),
             resume_url=self.url("overview_act", "resume"),

@@ -16,7 +16,7 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_POST
 
 from task_coordinator import definitions
-from task_coordinator.admin import display, job_list
+from task_coordinator.admin import display
 from task_coordinator.admin.base import CoordinatorAdmin
 from task_coordinator.admin.forms import ScheduleForm
 from task_coordinator.durations import format_duration
@@ -24,8 +24,8 @@ from task_coordinator.exceptions import CoordinatorError
 from task_coordinator.health import schedules
 from task_coordinator.health.figures import Count
 from task_coordinator.health.selection import Selection
-from task_coordinator.models import IntervalLock, Job
-from task_coordinator.store import census, clock
+from task_coordinator.models import IntervalLock
+from task_coordinator.store import clock
 
 _TICKS_SHOWN, _RUNS_SHOWN = 5, 10
 
@@ -56,7 +56,6 @@ def _on_the_list(name: str, description: Any) -> Callable[..., None]:
 class ScheduleAdmin(CoordinatorAdmin):
     form = ScheduleForm
     list_display = ["name", "method", "rule", "next_tick", "last_run", "skipped", "source"]
-    list_filter = ["paused"]
     list_per_page = 50
     search_fields = ["name", "method"]
     ordering = ["name"]
@@ -99,7 +98,7 @@ class ScheduleAdmin(CoordinatorAdmin):
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         changelist = super().get_changelist_instance(request)
-        changelist.title = changelist.title if changelist.is_popup else _("Schedules")
+        changelist.title = changelist.title if changelist.is_popup else gettext("Schedules")
         now = clock.now(self.database)
         for schedule in changelist.result_list:
             schedule.now = now
@@ -152,22 +151,17 @@ class ScheduleAdmin(CoordinatorAdmin):
             self.message_user(request, refusal, messages.ERROR)
 
     def _state(self, request: HttpRequest, schedule: Any) -> dict[str, Any]:
-        using, runs = self.database, []
-        jobs: Any = self.admin_site.is_registered(Job) and self.admin_site.get_model_admin(Job)
-        with census.following_indexes(using):
-            now = clock.now(using)
-            if hasattr(jobs, "summary") and jobs.has_view_permission(request):
-                ids = Selection(using, schedule=schedule.pk).first(_RUNS_SHOWN)
-                runs = [jobs.summary(job) for job in job_list.rows(using, ids, now)]
+        now = clock.now(self.database)
+        runs = Selection(self.database, schedule=schedule.pk)
         return {
             "schedule": schedule,
             "rule": self.rule(schedule),
             "last_run": self.last_run(schedule),
             "ticks": [
-                (display.exactly(tick), display.relative(tick, now))
+                (display.with_weekday(tick), display.relative(tick, now))
                 for tick in schedules.next_ticks(schedule, now, _TICKS_SHOWN)
             ],
-            "runs": runs,
+            "runs": self.summaries(request, runs, _RUNS_SHOWN),
             "all_runs": self.url("job_changelist", schedule=schedule.pk),
             "buttons": [
                 (CONTROLS[name].label, self.url("intervallock_act", schedule.pk, name))

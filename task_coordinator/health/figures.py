@@ -40,7 +40,7 @@ def roughly(span: timedelta) -> str:
     """Its two largest units, such as "3h 20min"."""
     seconds = max(span.total_seconds(), 0)
     if seconds < 0.9995:
-        return f"{seconds * 1000:.{1 if seconds < 0.01 else 0}f}ms"
+        return f"{round(seconds * 1000, 1 if seconds < 0.01 else 0):g}ms"
     if seconds < 10:
         return f"{round(seconds, 1):g}s"
     return " ".join(format_duration(timedelta(seconds=round(seconds))).split()[:2])

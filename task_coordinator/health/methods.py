@@ -72,8 +72,8 @@ def methods(
     for name, (_, since) in late.items():
         due_since[name] = min(since, due_since.get(name, since))
 
-    with_jobs = [name for by_method in (*counts.values(), run_times) for name in by_method]
-    names = sorted({*registry.entries(), *paused, *due_since, *with_jobs}, key=str.lower)
+    seen = paused.union(registry.entries(), due_since, run_times, *counts.values())
+    names = sorted(seen, key=str.lower)
     succeeded = throughput.succeeded_in_last_hour(names)
     return [
         MethodHealth(

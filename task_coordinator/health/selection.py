@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import itemgetter, or_
 
-from django.db.models import Q, Value
-from django.db.models.functions import Concat
+from django.db.models import Case, Q, When
 
 from task_coordinator.health.figures import Count
 from task_coordinator.models import Dependency, Job
@@ -47,7 +47,7 @@ class Selection:
     @property
     def is_narrow(self) -> bool:
         """Whether something other than status and method leads to the jobs."""
-        return bool(self._lookups())
+        return bool(self._leads())
 
     @cached_property
     def counts(self) -> dict[str, Count]:
@@ -59,14 +59,15 @@ class Selection:
 
     def count(self) -> Count:
         if self.is_narrow:
-            return Count.up_to(CAP, len(self._looked_up))
+            ids, is_capped = self._looked_up
+            return Count(len(ids), is_capped)
         return Count.sum(self.counts.values())
 
     def first(self, count: int) -> list[int]:
         """Ids: the unfinished as they will run, then the latest to end. Unfiltered, the newest."""
         jobs = Job.objects.using(self.using).values_list("id", flat=True)
         if self.is_narrow:
-            return self._looked_up[:count]
+            return self._looked_up[0][:count]
         if self == Selection(self.using):
             return list(jobs.order_by("-id")[:count])
         ids: list[int] = []
@@ -80,7 +81,7 @@ class Selection:
                 ids += bounded.next_to_run(count)
         if (left := count - len(ids)) > 0:
             ends = [end for s in self._scans if s.status in FINAL for end in s.latest(left)]
-            ids += [pk for _, pk in sorted(ends, reverse=True)]
+            ids += [pk for _, pk in sorted(ends, key=itemgetter(0), reverse=True)]
         return ids[:count]
 
     def walk(self, above: int, up_to: int, count: int) -> list[int]:
@@ -109,55 +110,57 @@ class Selection:
         ]
 
     @cached_property
-    def _looked_up(self) -> list[int]:
+    def _looked_up(self) -> tuple[list[int], bool]:
+        """The ids, and whether the index held more jobs than were looked at."""
         ids: dict[int, None] = {}
-        for condition, order in self._lookups():
-            if len(ids) <= CAP:
-                jobs = self._matching().filter(condition).order_by(*order)
-                ids |= dict.fromkeys(jobs.values_list("id", flat=True)[: CAP + 1])
-        return [*ids]
+        is_capped = False
+        for condition, order in self._leads()[0]:
+            jobs = self._in_time().filter(condition).order_by(*order)
+            seen = list(jobs.values_list("id", self._passes())[: CAP + 1])
+            ids |= dict.fromkeys(pk for pk, is_match in seen[:CAP] if is_match)
+            is_capped |= len(seen) > CAP
+            if len(ids) >= CAP and is_capped:
+                break
+        return [*ids], is_capped
 
-    def _lookups(self) -> list[tuple[Q, list[str]]]:
-        """Conditions that between them cover the selection, each with the order of its index."""
+    def _leads(self) -> list[list[tuple[Q, list[str]]]]:
+        """The filters that have an index of their own, the most telling first.
+
+        A job passes one if it meets any of its conditions. Each comes with its index's order.
+        """
+        links = Dependency.objects.using(self.using)
+        leads: list[list[tuple[Q, list[str]]]] = []
         if self.ids is not None:
-            return [(Q(), ["-id"])]
+            leads.append([(Q(id__in=self.ids), ["-id"])])
         if self.search:
-            return self._searches()
-        if self.after or self.before:
-            return [(Q(), [])]
-        return [(Q(), ["-tick"])] if self.schedule else []
+            leads.append(self._searches())
+        if self.schedule:
+            leads.append([(Q(interval_lock=self.schedule), ["-tick"])])
+        if self.before:
+            leads.append([(Q(id__in=links.filter(job=self.before).values("parent")), [])])
+        if self.after:
+            leads.append([(Q(id__in=links.filter(parent=self.after).values("job")), [])])
+        return leads
 
     def _searches(self) -> list[tuple[Q, list[str]]]:
-        key = self.search
+        key, line = self.search, ["finished_at", "run_at", "id"]
         number = re.fullmatch(r"(?:.*#)?\s*([0-9]{1,18})", key.replace(",", ""))
-        line = ["finished_at", "run_at", "id"]
-        return [
-            *([(Q(id=int(number[1])), line[-1:])] if number else []),
-            (Q(idempotency_key=key), ["method"]),
-            (Q(dedupe_key=key), ["method"]),
-            (Q(serial_key=key, finished_at=None), line),
-            (Q(serial_key=key, finished_at__isnull=False), [f"-{column}" for column in line]),
-        ]
+        searches = [(Q(id=int(number[1])), ["id"])] if number else []
+        searches += [(Q(idempotency_key=key), ["method"]), (Q(dedupe_key=key), ["method"])]
+        if set(self.statuses) - set(FINAL):
+            searches.append((Q(serial_key=key, finished_at=None), line))
+        return [*searches, (Q(serial_key=key, finished_at__isnull=False), [f"-{c}" for c in line])]
+
+    def _in_time(self) -> JobQuerySet:
+        bounds = {"finished_at__gte": self.since, "finished_at__lt": self.until}
+        return Job.objects.using(self.using).filter(**{k: v for k, v in bounds.items() if v})
+
+    def _passes(self) -> Case:
+        """No index can serve a CASE, so stale statistics cannot lead the planner astray."""
+        condition = Q(status__in=self.statuses) & (Q(method=self.method) if self.method else Q())
+        for lead in self._leads():
+            condition &= reduce(or_, (alternative for alternative, _ in lead))
+        return Case(When(condition, then=1), default=0)
 
     def _matching(self) -> JobQuerySet:
-        # The concatenation keeps the planner from the indexes on status.
-        jobs = Job.objects.using(self.using).alias(state=Concat("status", Value("")))
-        links = Dependency.objects.using(self.using)
-        conditions = {
-            "state__in": None if self.statuses == STATUSES else self.statuses,
-            "method": self.method or None,
-            "finished_at__gte": self.since,
-            "finished_at__lt": self.until,
-            "interval_lock": self.schedule,
-            "id__in": self.ids,
-        }
-        jobs = jobs.filter(**{name: v for name, v in conditions.items() if v is not None})
-        if self.after:
-            jobs = jobs.filter(id__in=links.filter(parent=self.after).values("job"))
-        if self.before:
-            jobs = jobs.filter(id__in=links.filter(job=self.before).values("parent"))
-        if self.search:
-            jobs = jobs.filter(
-                Q(*(condition for condition, _ in self._searches()), _connector="OR")
-            )
-        return jobs
+        return self._in_time().alias(passes=self._passes()).filter(passes=1)

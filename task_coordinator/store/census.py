@@ -98,7 +98,9 @@ class Scan:
 
     def latest(self, count: int) -> list[tuple[datetime, int]]:
         """The ends and ids of those that ended last."""
-        statement = f"SELECT * FROM {{}} ORDER BY finished_at DESC, id DESC LIMIT {count:d}"
+        # Jobs that ended together keep their order in the index, or pages would overlap.
+        place = "-id" if connections[self.using].vendor == "sqlite" else "row_number() OVER ()"
+        statement = f"SELECT * FROM {{}} ORDER BY finished_at DESC, {place} LIMIT {count:d}"
         return self.select(statement, "finished_at, id", each=count)
 
     def next_to_run(self, count: int) -> list[int]:

@@ -61,7 +61,7 @@ def counted_until(using: str) -> datetime:
 
 
 def of_span(using: str, span: timedelta) -> QuerySet[tables.Tally]:
-    return tables.Tally.objects.using(using).filter(span=span.total_seconds())
+    return tables.Tally.objects.using(using).filter(span=int(span.total_seconds()))
 
 
 def floor(instant: datetime, span: timedelta) -> datetime:

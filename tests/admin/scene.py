@@ -5,7 +5,7 @@ import random
 from types import SimpleNamespace
 
 from task_coordinator import Scheduler, every, schedule
-from task_coordinator.models import Attempt, IntervalLock, Lease
+from task_coordinator.models import Attempt, IntervalLock, Job, Lease
 from tests.health.rows import ago, ended, many, processor, tally
 from tests.support import handler
 from tests.support.factories import JobFactory
@@ -53,6 +53,7 @@ def build():
         "failed", ago(minutes=6), method="sendInvoice", params=params, error=TRACEBACK, attempt=3,
         idempotency_key="invoice-80412", interval_lock=invoices, tick=ago(minutes=9),
     )  # fmt: skip
+    Job.objects.filter(pk=failed.pk).update(created_at=ago(minutes=9, seconds=2))
     for number, end in enumerate((ago(minutes=9), ago(minutes=8), failed.finished_at), start=1):
         Attempt.objects.create(
             job=failed, number=number, status="failed", error=TRACEBACK,

@@ -146,3 +146,40 @@ def test_way_back_stays_on_the_site(admin_client):
     job = JobFactory()
     response = admin_client.post(f"{JOBS}act/cancel/?ids={job.pk}", {"back": "//example.com/"})
     assert response.url == page_of(job)
+
+
+SITE_WITH_ROWS_THAT_POINT_TO_JOBS = """
+from django.contrib.auth.models import Permission, User
+from django.db import connection, models, transaction
+from django.test import Client
+from task_coordinator.models import Job
+
+def model(name, on_delete):
+    fields = {"__module__": "tests.testapp.models", "job": models.ForeignKey(Job, on_delete)}
+    editor.create_model(made := type(name, (models.Model,), fields))
+    return made
+
+with connection.schema_editor() as editor:
+    Export, Receipt = model("Export", models.CASCADE), model("Receipt", models.PROTECT)
+    client, user = Client(SERVER_NAME="localhost"), User.objects.create(is_staff=True)
+    user.user_permissions.set(Permission.objects.filter(codename__endswith="_job"))
+    client.force_login(user)
+    Export.objects.create(job=Job.objects.create())
+    receipt = Receipt.objects.create(job=Job.objects.get())
+    address = "/admin/task_coordinator/job/act/delete/?status=ready"
+    assert client.post(address).status_code == 403
+    User.objects.update(is_superuser=True)
+    assert "deleted with them: exports." in client.get(address).text
+    assert "other rows refer to a job" in client.post(address, follow=True).text
+    receipt.delete()
+    assert "Deleted 1 job." in client.post(address, follow=True).text
+    editor.deferred_sql.clear()
+    transaction.set_rollback(True)
+"""
+
+
+@pytest.mark.postgres
+def test_deleting_respects_the_sites_own_rows(site):
+    process = site.python(SITE_WITH_ROWS_THAT_POINT_TO_JOBS)
+    process.wait(60)
+    assert process.returncode == 0, process.output

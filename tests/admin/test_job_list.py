@@ -9,6 +9,7 @@ from django.utils.http import urlencode
 from task_coordinator import schedule
 from task_coordinator.admin import job_list
 from task_coordinator.health import selection
+from task_coordinator.models import Job
 from tests.health.rows import ago, ended, many
 from tests.support.factories import IntervalLockFactory, JobFactory
 
@@ -44,6 +45,9 @@ def test_ended_jobs_of_all_methods_are_merged_by_their_end(admin_client):
 
 def test_pages_neither_repeat_nor_miss_jobs_that_ended_together(admin_client):
     jobs = ended("cancelled", ago(minutes=1), 120)
+    # Rows lie in the table in any order.
+    Job.objects.filter(pk__lt=jobs[60].pk).update(method="other")
+    Job.objects.filter(method="other").update(method="echo")
     pages = [pk for page in (1, 2, 3) for pk in listed(admin_client, f"status=cancelled&p={page}")]
     assert sorted(pages) == [job.pk for job in jobs]
 
@@ -80,6 +84,14 @@ def test_search_finds_ids_keys_and_methods_as_people_type_them(admin_client):
     assert listed(admin_client, "q=order 7&status=succeeded") == [done.pk]
     assert other.pk not in (found := listed(admin_client, "q=ECHO")) and len(found) == 5
     assert listed(admin_client, f"q={'9' * 40}") == listed(admin_client, "q=%25'") == []
+
+
+def test_search_in_a_crowded_key_stops_and_says_so(admin_client, monkeypatch):
+    monkeypatch.setattr(selection, "CAP", 5)
+    [failed] = ended("failed", ago(hours=2), serial_key="k")
+    ended("succeeded", ago(minutes=1), 6, serial_key="k")
+    assert "too many to search them all" in text(admin_client.get(f"{JOBS}?q=k&status=failed"))
+    assert listed(admin_client, "q=k&status=failed&until=1h") == [failed.pk]
 
 
 def test_dependencies_and_dependants_can_be_listed(admin_client):

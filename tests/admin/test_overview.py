@@ -78,6 +78,12 @@ def test_problems_come_first_and_lead_to_their_jobs(admin_client):
     assert "No problems." in text(admin_client.get(OVERVIEW))
 
 
+def test_latest_failures_are_shown_with_their_errors(admin_client):
+    ended("failed", ago(days=2), error="Long ago"), ended("timed-out", ago(hours=2), error="Slow")
+    page = text(admin_client.get(OVERVIEW))
+    assert "Timed out Slow Ended 2h" in page and "Long ago" not in page
+
+
 def test_every_number_links_to_just_so_many_jobs(admin_client):
     for count, status in enumerate(["running", "ready", "scheduled", "blocked"], start=1):
         many(count, status=status)

@@ -24,7 +24,7 @@ def test_pages_show_the_rule_the_next_ticks_and_the_history(admin_client):
     assert "At 09:00 on Monday through Friday (Europe/Berlin)" in listing
     assert "Failed 17 At run time" in listing
     response = admin_client.get(page_of(lock))
-    assert text(response).count(":00:00.000 UTC") == 5
+    assert text(response).count(":00:00 UTC") == 5
     assert f"echo #{last.pk} Failed No paper" in text(response)
 
 

@@ -1,10 +1,12 @@
 import pytest
+from django.db import connection
 from django.urls import path
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
 from task_coordinator.metrics import JobCollector, metrics_view
 from task_coordinator.models import Job
+from tests.support import concurrently
 from tests.support.factories import JobFactory
 
 from .rows import ago, ended, many, processor, tally
@@ -51,3 +53,10 @@ def test_collector_is_registered_without_a_query():
     registry.register(JobCollector())
     with pytest.raises(ValueError, match="task_coordinator_jobs"):
         registry.register(JobCollector())
+
+
+def test_scrape_from_a_thread_of_its_own_leaves_no_connection_open(transactional_db):
+    def scrape_and_look():
+        return len(list(JobCollector().collect())), connection.connection
+
+    assert concurrently(scrape_and_look) == [(11, None)]
