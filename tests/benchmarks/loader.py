@@ -8,6 +8,7 @@ from .systems.base import query
 AGO = "now() - interval '1 hour' - n * interval '10 ms'"
 COLUMNS_BY_STATUS = {
     "scheduled": {"run_at": "now() + interval '1 day' + n * interval '1 s'"},
+    "blocked": {},
     "ready": {},
     "succeeded": {"attempt": "1", "started_at": AGO, "finished_at": AGO},
     "failed": {"attempt": "1", "started_at": AGO, "finished_at": AGO, "error": "'ValueError: no'"},
@@ -15,7 +16,7 @@ COLUMNS_BY_STATUS = {
 
 
 def load_jobs(count, status, **columns):
-    """Add `count` jobs of the method "work" that are scheduled, ready, succeeded or failed.
+    """Add `count` jobs of the method "work" in one of the statuses above.
 
     `columns` are SQL expressions, in which `n` counts down to 1, as in `priority="mod(n, 5)"`.
     Ids are below zero and below those of earlier calls, which sets the rows apart from a trial's.

@@ -12,5 +12,6 @@ NAMES = [
     "untidy",
     "resources",
     "wide",
+    "admin",
 ]
 FAMILIES = {name: import_module(f"{__name__}.{name}").SCENARIOS for name in NAMES}
