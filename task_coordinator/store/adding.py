@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cache
 from typing import Any, TypeAlias
 
 from django.db import connections
@@ -19,15 +20,7 @@ from task_coordinator.store.rows import Rows, build_jobs, derive
 Due: TypeAlias = datetime | timedelta
 Key: TypeAlias = str | list[str | None] | None
 
-# In microseconds, as an interval's days would follow the session's clock changes.
-_DELAYED = sql.POSTGRESQL.later(sql.POSTGRESQL.now, "%(delay)s::bigint")
-_DUE = f"COALESCE(%(run_at)s::timestamptz, {_DELAYED})"
-# The commonest call, in one round trip.
-_ADD_ONE = f"""
-    INSERT INTO {tables.JOB} (method, params, priority, timeout, created_at, run_at, status)
-    VALUES (%(method)s, %(params)s::jsonb, %(priority)s, %(timeout)s::interval,
-        {sql.POSTGRESQL.now}, {_DUE}, {transitions.add_sql(f"{_DUE} > {sql.POSTGRESQL.now}")})
-    RETURNING id, status, created_at, run_at"""
+_KEYS = ("idempotency_key", "dedupe_key", "serial_key")
 _RESERVE = {
     sql.POSTGRESQL: f"""
         SELECT {sql.POSTGRESQL.now}, string_agg(
@@ -59,15 +52,14 @@ def add(using: str, new: NewJobs) -> list[tables.Job]:
     if not new.params:
         return []
     connection = connections[using]
-    is_keyed = new.idempotency_key or new.dedupe_key
-    is_plain = not (is_keyed or new.serial_key or new.parents or new.expires)
-    if is_plain and len(new.params) == 1 and connection.vendor == "postgresql":
-        return _add_one(connection, new)
+    is_single = len(new.params) == 1 and not new.parents and connection.vendor == "postgresql"
+    if is_single and (jobs := _add_one(connection, new)):
+        return jobs
     with sql.writing(using):
         needs, missing = dependencies.hold_parents(using, new.parents or {})
         if not missing:
             rows = _rows(using, new, has_needs=any(need != "met" for need in needs.values()))
-            if is_keyed:
+            if new.idempotency_key or new.dedupe_key:
                 jobs, added = keys.add(using, rows)
             else:
                 rows.insert(using, tables.Job)
@@ -115,22 +107,52 @@ def _rows(using: str, new: NewJobs, has_needs: bool) -> Rows:
 
 
 def _add_one(connection: Any, new: NewJobs) -> list[tables.Job]:
-    due = new.due[0] if isinstance(new.due, list) else new.due
+    """The commonest call, in one round trip. It adds nothing if the job has a twin."""
+    due = _only(new.due)
     run_at, delay = (None, due // MICROSECOND) if isinstance(due, timedelta) else (due, None)
-    values = {
+    keyed = {name: key for name in _KEYS if (key := _only(getattr(new, name)))}
+    values: dict[str, Any] = {
         "method": new.method,
         "params": new.params[0],
         "priority": new.priority,
-        "timeout": new.timeout,
     }
+    values |= {"timeout": new.timeout, **keyed}
     params = {**values, "run_at": run_at, "delay": delay}
-    [(pk, status, created_at, due_at)] = sql.run(connection, _ADD_ONE, params, prepare=True)
+    if new.expires:
+        params["expires"] = new.expires // MICROSECOND
+    rows = sql.run(connection, _add_one_sql(tuple(keyed), bool(new.expires)), params, prepare=True)
+    if not rows:
+        return []
+    pk, status, turn, created_at, due_at = rows[0]
     # The promoter's next poll comes soon enough for a job that is due after it.
-    if status == "ready" or due_at - created_at < 2 * conf().poll_interval:
+    if status != "scheduled" or due_at - created_at < 2 * conf().poll_interval:
         wakeups.send(connection, _topic(status, new.method))
-    times = [clock.for_users(clock.aware(instant)) for instant in (created_at, due_at)]
-    names = ("id", "status", "created_at", "run_at")
-    return build_jobs(connection.alias, values, names, [(pk, status, *times)])
+    created_at, due_at = clock.aware(created_at), clock.aware(due_at)
+    values |= {"id": pk, "status": status, "turn": turn}
+    values |= {"created_at": clock.for_users(created_at), "run_at": clock.for_users(due_at)}
+    if new.expires:
+        values["expires_at"] = clock.for_users(due_at + new.expires)
+    return build_jobs(connection.alias, values, (), [()])
+
+
+@cache
+def _add_one_sql(keyed: tuple[str, ...], expires: bool) -> str:
+    now, later = sql.POSTGRESQL.now, sql.POSTGRESQL.later
+    # In microseconds, as an interval's days would follow the session's clock changes.
+    due = f"COALESCE(%(run_at)s::timestamptz, {later(now, '%(delay)s::bigint')})"
+    columns = {name: f"%({name})s" for name in ("method", "params", "priority", "timeout", *keyed)}
+    columns |= {"created_at": now, "run_at": due}
+    columns |= transitions.add_sql(f"{due} > {now}", "serial_key" in keyed)
+    if expires:
+        columns["expires_at"] = later(due, "%(expires)s::bigint")
+    return f"""INSERT INTO {tables.JOB} ({", ".join(columns)})
+        VALUES ({", ".join(columns.values())})
+        {"ON CONFLICT DO NOTHING" if set(keyed) - {"serial_key"} else ""}
+        RETURNING id, status, turn, created_at, run_at"""
+
+
+def _only(column: Any) -> Any:
+    return column[0] if isinstance(column, list) else column
 
 
 def _topic(status: str, method: str) -> str:

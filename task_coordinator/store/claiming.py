@@ -133,7 +133,7 @@ def _claim(
         "free": request.free,
         "most": request.most,
     }
-    done = Round()
+    done, sent = Round(), time.monotonic()
     statement = _claim_sql(connection.alias, request.most > request.free, bool(succeeded))
     if succeeded:
         rows = sql.run(connection, statement, params | successes.params(connection, succeeded))
@@ -165,11 +165,11 @@ def _claim(
             unusual.append(claim)
     if unusual or handler.concurrency:
         overruns.mark(connection, done.claims if handler.concurrency else unusual)
-        _attach_relations(connection.alias, unusual)
+        _attach_relations(connection.alias, unusual, sent)
     return done
 
 
-def _attach_relations(using: str, claims: list[Claim]) -> None:
+def _attach_relations(using: str, claims: list[Claim], sent: float) -> None:
     """Loads what a handler will read from this database, where a router might choose a replica."""
     for name in ("original", "interval_lock"):
         relation: Any = tables.Job._meta.get_field(name)
@@ -182,7 +182,7 @@ def _attach_relations(using: str, claims: list[Claim]) -> None:
         if claim.job.interval_lock_id and (schedule := claim.job.interval_lock):
             now = clock.aware(claim.job.started_at or schedule.next_run_at)
             wait = (clock.aware(schedule.next_run_at) - now).total_seconds()
-            claim.needed_by = min(claim.needed_by, claim.claimed + wait)
+            claim.needed_by = min(claim.needed_by, sent + wait)
             if schedule.catch_up == "all":
                 claim.frees += (wakeups.TICK,)
 

@@ -37,7 +37,7 @@ class Rows:
 
     def insert(self, using: str, model: type[Model]) -> None:
         connection = connections[using]
-        if connection.vendor != "postgresql":
+        if connection.vendor != "postgresql" or self.count == 1:
             self._insert_values(connection, model, "")
             return
         columns = [
@@ -73,14 +73,19 @@ class Rows:
             for name, value in self.columns.items()
         }
         columns = Rows(self.count, **adapted)
+        target = f"INSERT INTO {self._target(connection, model)}"
+        if self.count == 1:  # As of a tick or a failure, and common enough to prepare.
+            values = ", ".join(f"%({name})s" for name in adapted)
+            statement = f"{target} VALUES ({values}) {clause} RETURNING id"
+            params = {name: columns.each(name)[0] for name in adapted}
+            return {pk for (pk,) in sql.run(connection, statement, params, prepare=True)}
         values = f"({', '.join(['%s'] * len(adapted))})"
         ids: set[int] = set()
         with connection.cursor() as cursor:
             rows = list(zip(*map(columns.each, adapted), strict=True))
             for batch in sql.batches(rows, _ROWS_PER_INSERT):
                 cursor.execute(
-                    f"INSERT INTO {self._target(connection, model)}"
-                    f" VALUES {', '.join([values] * len(batch))} {clause} RETURNING id",
+                    f"{target} VALUES {', '.join([values] * len(batch))} {clause} RETURNING id",
                     list(chain.from_iterable(batch)),
                 )
                 ids.update(pk for (pk,) in cursor.fetchall())

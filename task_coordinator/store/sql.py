@@ -101,12 +101,16 @@ def run(
 
 def run_many(connection: BaseDatabaseWrapper, statement: str, rows: Iterable[Any]) -> int:
     """Runs a statement once for each row of parameters, and counts the rows that it changed."""
+    rows = list(rows)
     if session := sessions.own(connection):
         with connection.wrap_database_errors:
-            session.cursor.executemany(statement, rows)
+            if len(rows) == 1:  # A pipeline would cost more than it saves.
+                session.cursor.execute(statement, rows[0])
+            else:
+                session.cursor.executemany(statement, rows)
             return session.cursor.rowcount
     with connection.cursor() as cursor:
-        cursor.executemany(statement, list(rows))
+        cursor.executemany(statement, rows)
         return int(cursor.rowcount)
 
 
@@ -131,7 +135,7 @@ def update_each(using: str, model: type[Model], changes: Mapping[int, Mapping[st
 
 
 def adapter(connection: BaseDatabaseWrapper, model: type[Model], column: str) -> Any:
-    field = next(field for field in model._meta.concrete_fields if field.attname == column)
+    field: Any = model._meta.get_field(column)
     return lambda value: field.get_db_prep_save(value, connection)
 
 
@@ -141,6 +145,8 @@ def writing(using: str, savepoint: bool = False) -> Iterator[BaseDatabaseWrapper
     connection: Any = connections[using]
     session = None if connection.in_atomic_block else sessions.own(connection)
     if connection.vendor == "sqlite":
+        if connection.in_atomic_block:  # The caller's is deferred, but a write waits for the lock.
+            run(connection, "DELETE FROM task_coordinator_limit WHERE false", {})
         # A deferred transaction fails at once if another process writes before it does.
         connection.ensure_connection()
         mode, connection.transaction_mode = connection.transaction_mode, "IMMEDIATE"

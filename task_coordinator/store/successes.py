@@ -43,6 +43,11 @@ _ALL = _update(
 CTES = f"""succeeded AS ({_ALL}), recorded AS (
     SELECT count(*) AS total, COALESCE(bool_or(is_awaited), false) AS is_awaited FROM succeeded)"""
 _RECORD = f"WITH {CTES} SELECT * FROM recorded"
+# A process that froze before the commit would keep the row from recovery for good. And a plan
+# that is kept must use the index, however small the table is now.
+_BEFORE_COMMIT = """SELECT set_config('idle_in_transaction_session_timeout', %(limit)s, true),
+    set_config('plan_cache_mode', 'force_generic_plan', true),
+    set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)"""
 _RECORD_ONE = _update(
     sql.SQLITE,
     "id = %(id)s",
@@ -57,12 +62,14 @@ def can_share_a_round(claim: Claim) -> bool:
     )
 
 
-def record(connection: BaseDatabaseWrapper, claims: Sequence[Claim]) -> Recorded:
+def record(
+    connection: BaseDatabaseWrapper, claims: Sequence[Claim], prepare: bool = False
+) -> Recorded:
     """Passes over lost claims. It waits for a row that another transaction has locked."""
     if not claims:
         return NOTHING
     if connection.vendor == "postgresql":
-        return Recorded(*sql.run(connection, _RECORD, params(connection, claims))[0])
+        return Recorded(*sql.run(connection, _RECORD, params(connection, claims), prepare)[0])
     rows = []
     with sql.writing(connection.alias):
         for claim, start, end in zip(claims, *_microseconds(claims), strict=True):
@@ -75,11 +82,11 @@ def record(connection: BaseDatabaseWrapper, claims: Sequence[Claim]) -> Recorded
 
 def record_in_handler(connection: BaseDatabaseWrapper, claim: Claim) -> Recorded:
     """The last write of an atomic handler's transaction."""
-    if connection.vendor == "postgresql":
-        # A process that froze before the commit would keep the row from recovery for good.
-        statement = "SELECT set_config('idle_in_transaction_session_timeout', %(limit)s, true)"
-        sql.run(connection, statement, {"limit": sessions.idle_limit()}, prepare=True)
-    recorded = record(connection, [claim])
+    # Under run_jobs the transaction is a test's, whose settings are not ours to change.
+    is_ours = connection.vendor == "postgresql" and not connection.savepoint_ids
+    if is_ours:
+        sql.run(connection, _BEFORE_COMMIT, {"limit": sessions.idle_limit()}, prepare=True)
+    recorded = record(connection, [claim], prepare=is_ours)
     if recorded.total and claim.job.progress:
         tables.jobs(connection.alias).filter(id=claim.id).update(progress=claim.job.progress)
     return recorded

@@ -25,9 +25,14 @@ def add(run_at: datetime, serial_key: str | None, has_needs: bool, now: datetime
     return "blocked" if serial_key else "ready"
 
 
-def add_sql(is_later: str) -> str:
-    """`add`, for a job with no serial key and no dependencies."""
-    return f"CASE WHEN {is_later} THEN 'scheduled' ELSE 'ready' END"
+def add_sql(is_later: str, is_serial: bool) -> dict[str, str]:
+    """`add`, for a job with no dependencies."""
+    if not is_serial:
+        return {"status": f"CASE WHEN {is_later} THEN 'scheduled' ELSE 'ready' END"}
+    return {
+        "status": f"CASE WHEN {is_later} THEN 'scheduled' ELSE 'blocked' END",
+        "turn": f"CASE WHEN {is_later} THEN NULL ELSE 'asking' END",
+    }
 
 
 def unblock() -> Changes:

@@ -103,8 +103,9 @@ def test_keys_hold_across_batches(db, key):
 def test_ids_that_are_taken_raise_and_do_not_hang(db):
     taken = schedule("echo").pk + 1
     JobFactory(id=taken)
+    JobFactory(id=taken + 1)
     with pytest.raises(IntegrityError, match="pkey"), transaction.atomic():
-        schedule("echo", idempotency_key="k")
+        schedule_many("echo", [{"k": 1}, {"k": 2}], idempotency_key=lambda params: params["k"])
 
 
 @pytest.mark.postgres
