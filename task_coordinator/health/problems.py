@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from django.db import connections
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
@@ -18,7 +19,7 @@ from task_coordinator.health.methods import FAILURES, MethodHealth
 from task_coordinator.health.processors import ProcessorHealth
 from task_coordinator.models import IntervalLock
 from task_coordinator.spelling import quote
-from task_coordinator.store import census, tables
+from task_coordinator.store import census, sql, tables
 
 KINDS = ("unserved", "abandoned", "long-wait", "blocked", "undeclared", "stalled", "old-snapshot")
 #: The most jobs that are checked for a failed dependency, and the most schedules that are named.
@@ -101,9 +102,9 @@ def _blocked(using: str, methods: list[MethodHealth]) -> Iterator[Problem]:
     near, far, starts, ends = "parent_id", "job_id", FAILURES, "'blocked'"
     if (blocked.is_capped, blocked.value) < (failed.is_capped, failed.value):
         near, far, starts, ends = far, near, ("blocked",), "'failed', 'timed-out'"  # type: ignore[assignment]
-    statement = f"""SELECT job_id, parent_id FROM {{}}
-        JOIN task_coordinator_dependency ON {near} = found.id
-        WHERE needs_success AND state <> 'met'
+    among_found = sql.dialect(connections[using]).one_of("SELECT id FROM {}")
+    statement = f"""SELECT job_id, parent_id FROM task_coordinator_dependency
+        WHERE {near} {among_found} AND needs_success AND state <> 'met'
             AND (SELECT status FROM {tables.JOB} AS job WHERE job.id = {far}) IN ({ends})
         LIMIT {_CHECKED + 1}"""
     links = []

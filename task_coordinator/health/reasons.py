@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
+from django.db.models import OuterRef, Subquery
 from django.utils.translation import gettext as _
 
 from task_coordinator import registry
@@ -63,7 +64,8 @@ def _for_other_jobs(job: Job) -> Iterator[Reason]:
         yield Reason(text, job=next(iter(holder), None))
     elif job.status == "blocked":
         unmet = Dependency.objects.using(job.database).filter(job=job.pk).exclude(state="met")
-        failed = unmet.filter(needs_success=True, parent__status__in=FAILURES)
+        status = Subquery(jobs.filter(id=OuterRef("parent")).values("status"))
+        failed = unmet.alias(status=status).filter(needs_success=True, status__in=FAILURES)
         if parents := failed.values_list("parent", flat=True)[:_DEPENDENCIES_NAMED]:
             text = _("It waits for a job that did not succeed. Retry that one, or cancel this one.")
             yield from (Reason(text, needs_help=True, job=parent) for parent in parents)

@@ -51,11 +51,14 @@ def ready_since(using: str) -> dict[str, datetime]:
     first = f"""(SELECT id FROM {tables.JOB} WHERE status = 'ready' {{}}
         ORDER BY method, {_CLAIM_ORDER} LIMIT 1)"""
     lower = first.format("AND method = head.method AND (-priority) > (-head.priority)")
+    following = f"COALESCE({lower}, {first.format('AND method > head.method')})"
+    # No joins: on a table that it believes empty, the planner would read all of it for each hop.
     statement = f"""WITH RECURSIVE hop(pk) AS (
             SELECT {first.format("")}
-            UNION ALL SELECT COALESCE({lower}, {first.format("AND method > head.method")})
-                FROM hop JOIN {tables.JOB} AS head ON head.id = pk)
-        SELECT method, min(run_at) FROM hop JOIN {tables.JOB} ON id = pk GROUP BY method"""
+            UNION ALL SELECT (SELECT {following} FROM {tables.JOB} AS head WHERE head.id = pk)
+                FROM hop WHERE pk IS NOT NULL)
+        SELECT method, min(run_at) FROM {tables.JOB}
+        WHERE id {sql.dialect(connections[using]).one_of("SELECT pk FROM hop")} GROUP BY method"""
     return {method: clock.from_database(due) for method, due in query(using, statement)}
 
 

@@ -1,6 +1,7 @@
 import pytest
 from django.db import connection, transaction
 
+from task_coordinator import schedule
 from task_coordinator.health import methods, problems, selection, throughput
 from task_coordinator.health.selection import STATUSES
 from tests.support.factories import IntervalLockFactory, JobFactory
@@ -14,6 +15,16 @@ LOAD = """
         CASE WHEN status IN ('succeeded', 'failed') THEN at END, 'key'
     FROM generate_series(1, 5000) AS n, LATERAL (SELECT now() - n * interval '1 s') AS times(at),
         unnest(ARRAY['ready', 'blocked', 'succeeded', 'failed']) AS status"""
+ANALYZE = "ANALYZE task_coordinator_job"
+DRAIN = [
+    "DELETE FROM task_coordinator_job WHERE method <> 'echo'",
+    "VACUUM (TRUNCATE false) task_coordinator_job",
+]
+HISTORIES = {
+    "fresh": [LOAD, ANALYZE],
+    "of a new table": [ANALYZE, LOAD],
+    "of a drained table": [LOAD, *DRAIN, ANALYZE, LOAD],
+}
 ROWS_READ = """
     SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
     WHERE oid = %(table)s::regclass
@@ -21,7 +32,7 @@ ROWS_READ = """
 
 
 @pytest.mark.postgres
-@pytest.mark.parametrize("statistics", ["stale", "fresh"])
+@pytest.mark.parametrize("statistics", HISTORIES)
 def test_no_page_reads_all_jobs_of_any_status(
     transactional_db, admin_client, monkeypatch, statistics
 ):
@@ -31,9 +42,12 @@ def test_no_page_reads_all_jobs_of_any_status(
     monkeypatch.setattr(methods, "BUDGETS", dict.fromkeys(methods.BUDGETS, 100))
     lock = IntervalLockFactory()
     job = JobFactory(interval_lock=lock, serial_key="key", status="blocked", turn="waiting")
+    waiting = schedule("echo", after=JobFactory(status="failed"))
     filters = [f"status={status}{more}" for status in STATUSES for more in ("", "&method=m1")]
     filters += ["", "since=1h", "q=key&status=cancelled", f"schedule={lock.pk}&status=failed"]
     addresses = [OVERVIEW, SCHEDULES, PROCESSORS, page_of(job), page_of(lock), f"{JOBS}act/retry/"]
+
+    addresses.append(page_of(waiting))
 
     with connection.cursor() as cursor:
 
@@ -41,8 +55,7 @@ def test_no_page_reads_all_jobs_of_any_status(
             cursor.execute(ROWS_READ, {"table": "task_coordinator_job"})
             return cursor.fetchone()[0]
 
-        analyze = "ANALYZE task_coordinator_job"
-        for statement in (analyze, LOAD) if statistics == "stale" else (LOAD, analyze):
+        for statement in HISTORIES[statistics]:
             cursor.execute(statement)
         with transaction.atomic():
             for address in addresses + [f"{JOBS}?{query}" for query in filters]:
