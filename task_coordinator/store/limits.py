@@ -48,7 +48,9 @@ def room(
     if not handler.is_limited:
         return wanted, None
     # One statement cannot hold a limit: its snapshot would be older than its lock.
-    sql.run(connection, _LOCK, {"method": handler.method})
+    # SQLite's transaction is the lock. A write there would wake every processor to ask again.
+    if connection.vendor == "postgresql":
+        sql.run(connection, _LOCK, {"method": handler.method})
     rate = handler.rate_limit
     statement = _usage_sql(sql.dialect(connection), bool(handler.concurrency))
     params = {"method": handler.method, "window": -(rate.window // MICROSECOND) if rate else 0}

@@ -9,7 +9,6 @@ from django.db import IntegrityError, connections
 
 from task_coordinator.store import clock, dependencies, sql, tables, turns, waiting
 
-_EXPIRING = "expires_at IS NOT NULL AND status IN ('scheduled', 'blocked', 'ready')"
 _HAS_MARKS = (
     f"(SELECT id FROM {tables.JOB} WHERE {tables.TO_REVIEW} ORDER BY id LIMIT 1) IS NOT NULL"
 )
@@ -102,5 +101,6 @@ def _marked_sql(dialect: sql.Dialect) -> str:
 def _look_sql(dialect: sql.Dialect) -> str:
     return f"""SELECT {dialect.now},
         (SELECT run_at FROM {tables.JOB} WHERE status = 'scheduled' ORDER BY run_at LIMIT 1),
-        (SELECT expires_at FROM {tables.JOB} WHERE {_EXPIRING} ORDER BY expires_at LIMIT 1),
+        (SELECT expires_at FROM {tables.JOB} WHERE {waiting.EXPIRING}
+            ORDER BY expires_at LIMIT 1),
         {_HAS_MARKS}, {_HAS_CHECKS}"""

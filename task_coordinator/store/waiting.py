@@ -11,11 +11,12 @@ from django.db.models import QuerySet, Value
 from django.db.models.functions import Concat
 
 from task_coordinator import signals
-from task_coordinator.statuses import WAITING
 from task_coordinator.store import clock, sql, tables, transitions, wakeups
 from task_coordinator.store.announcements import announce
 
 EXPIRED = "Expired: it did not start in time."
+#: The condition of the index on expiry. SQLite uses that index only if a query repeats it.
+EXPIRING = "expires_at IS NOT NULL AND status IN ('scheduled', 'blocked', 'ready')"
 
 
 def promote(using: str, among: Sequence[int] | None = None) -> dict[int, str]:
@@ -38,9 +39,11 @@ def promote(using: str, among: Sequence[int] | None = None) -> dict[int, str]:
 
 
 def expire(using: str) -> int:
-    with sql.writing(using):
-        late = tables.jobs(using).filter(status__in=WAITING, expires_at__lte=clock.now(using))
-        ids = list(unlocked(late).order_by("expires_at").values_list("id", flat=True)[: sql.BATCH])
+    with sql.writing(using) as connection:
+        dialect = sql.dialect(connection)
+        late = f"""SELECT id FROM {tables.JOB} WHERE {EXPIRING} AND expires_at <= {dialect.now}
+            ORDER BY expires_at LIMIT {sql.BATCH} {lock_sql(dialect)}"""
+        ids = [pk for (pk,) in sql.run(connection, late, {})]
         cancel(using, ids, EXPIRED)
     return len(ids)
 

@@ -9,7 +9,7 @@ from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.models import Attempt, Job
 from task_coordinator.statuses import Status
 from task_coordinator.store import recording
-from tests.support import handler
+from tests.support import handler, holds_for
 from tests.support.factories import IntervalLockFactory, JobFactory
 
 from .driver import ALLOWED, DB, statuses
@@ -192,3 +192,15 @@ def test_refused_delete_changes_nothing_and_leaves_the_transaction_usable(driver
     finally:
         pre_delete.disconnect(protect, Job)
     assert list(child.dependencies) == [parent]
+
+
+@pytest.mark.sqlite
+def test_call_in_a_deferred_transaction_waits_for_another_writer(callers):
+    job = schedule("echo")
+    writer, caller = callers(), callers()
+    writer.do(schedule, "echo")
+    cancelling = caller.start(job.cancel)
+    holds_for(lambda: not cancelling.done(), 0.2)
+    writer.end(commit=True)
+    cancelling.result(30)
+    assert job.status == "cancelled"

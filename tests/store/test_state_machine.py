@@ -70,6 +70,7 @@ class Queue(RuleBasedStateMachine):
         for job in jobs:
             self.add(job)
             self.guarantees_hold()
+        self.claim(most=1)
 
     @rule(job=NEW_JOB)
     def add(self, job):
@@ -249,7 +250,7 @@ class Queue(RuleBasedStateMachine):
         )
 
 
-@pytest.mark.parametrize("examples", [15, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [20, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.timeout(600)
 def test_guarantees_hold_after_every_transition(db, settings, examples):
     settings.JOB_HANDLERS = HANDLERS
