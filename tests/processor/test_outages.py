@@ -150,7 +150,9 @@ def test_renewal_whose_reply_never_comes_does_not_cost_the_lease(site, ledger, p
     processor = start_leased(site, via=proxy)
     ledger.wait("start", job)
 
-    proxy.drop("heartbeat", TO_CLIENT, after=b"UPDATE", new=False)
+    reply = proxy.drop("heartbeat", TO_CLIENT, after=b"UPDATE", new=False)
+    wait_until(lambda: reply.hits)
+    proxy.drop("heartbeat", new=False)  # So the server never hears that the client has given up.
 
     processor.wait_for_output("The heartbeat has reached the database again")
     ledger.open_gate()
