@@ -162,6 +162,10 @@ class Migration(migrations.Migration):
             options={
                 "verbose_name": "schedule",
                 "verbose_name_plural": "schedules",
+                "permissions": [
+                    ("pause_intervallock", "Can pause and resume schedule"),
+                    ("run_intervallock", "Can run schedule now"),
+                ],
                 "indexes": [
                     models.Index(
                         condition=models.Q(("paused", False)),
@@ -337,7 +341,11 @@ class Migration(migrations.Migration):
             options={
                 "verbose_name": "job",
                 "verbose_name_plural": "jobs",
-                "permissions": [("cancel_job", "Can cancel job"), ("retry_job", "Can retry job")],
+                "permissions": [
+                    ("cancel_job", "Can cancel job"),
+                    ("retry_job", "Can retry job"),
+                    ("run_job", "Can run job now"),
+                ],
             },
         ),
         migrations.CreateModel(
@@ -435,6 +443,20 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Overview",
+            fields=[],
+            options={
+                "verbose_name": "method",
+                "verbose_name_plural": "overview",
+                "permissions": [("pause_method", "Can pause and resume method")],
+                "proxy": True,
+                "default_permissions": (),
+                "indexes": [],
+                "constraints": [],
+            },
+            bases=("task_coordinator.pause",),
+        ),
+        migrations.CreateModel(
             name="RateUse",
             fields=[
                 (
@@ -452,6 +474,31 @@ class Migration(migrations.Migration):
                 "default_permissions": (),
                 "indexes": [
                     models.Index(fields=["method", "claimed_at", "last"], name="tc_rate_use")
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="Tally",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("span", models.IntegerField()),
+                ("start", task_coordinator.models.fields.InstantField()),
+                ("method", models.CharField(max_length=255)),
+                ("status", models.CharField(max_length=9)),
+                ("jobs", models.BigIntegerField()),
+                ("counted_until", task_coordinator.models.fields.InstantField()),
+            ],
+            options={
+                "default_permissions": (),
+                "constraints": [
+                    models.UniqueConstraint(
+                        fields=("span", "start", "method", "status"), name="tc_tally"
+                    )
                 ],
             },
         ),
