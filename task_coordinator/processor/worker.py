@@ -20,7 +20,7 @@ from task_coordinator.store.claiming import Claimant
 from task_coordinator.store.claims import Tether
 
 #: The longest that the watch sleeps while a job runs, and while none does.
-_BUSY_LOOK, _IDLE_LOOK = 0.05, 0.1
+_BUSY_LOOK, _IDLE_LOOK = 0.05, 0.2
 
 
 class Worker:

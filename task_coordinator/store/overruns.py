@@ -48,5 +48,5 @@ def _places(claim: Claim) -> list[str]:
 
 @cache
 def _find_sql(dialect: sql.Dialect) -> str:
-    places = dialect.one_of(f"SELECT value FROM {dialect.each('places', 'text')}")
+    places = dialect.among("places", "text")
     return f"SELECT place FROM task_coordinator_overrun WHERE place {places}"

@@ -6,9 +6,11 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from django.db import DataError, NotSupportedError
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from task_coordinator import payloads, signals
 from task_coordinator.statuses import FINAL
@@ -28,7 +30,19 @@ from task_coordinator.store.claims import SUCCEEDED, Claim, Outcome
 from task_coordinator.store.rows import Rows
 
 CANCELLED = "Cancelled on request."
-_READ = ("id", "claim", "status", "attempt", "started_at", "cancel_requested", "awaited", "turn")
+
+
+class _Row(NamedTuple):
+    """What an outcome needs to know of its job's row, once that is locked."""
+
+    id: int
+    claim: int | None
+    status: str
+    attempt: int
+    cancel_requested: bool
+    is_awaited: bool
+    started_at: datetime
+    now: datetime
 
 
 @dataclass
@@ -73,10 +87,11 @@ def _plain(outcome: Outcome, refusal: Exception) -> Outcome:
 def _record(using: str, claims: Sequence[Claim], revoke: bool) -> Recording:
     done = Recording()
     with sql.writing(using) as connection:
-        jobs = tables.jobs(using).filter(id__in=[claim.id for claim in claims])
-        rows = {row.id: row for row in waiting.unlocked(jobs).values_list(*_READ, named=True)}
-        skipped = jobs.filter(id__in={claim.id for claim in claims} - rows.keys())
-        locked = set(skipped.values_list("id", "claim"))
+        ids = {claim.id for claim in claims}
+        rows = _lock(connection, [*ids])
+        locked: set[tuple[int, int | None]] = set()
+        if skipped := ids - rows.keys():
+            locked.update(tables.jobs(using).filter(id__in=skipped).values_list("id", "claim"))
         succeeded: list[Claim] = []
         others: list[Claim] = []
         for claim in claims:
@@ -91,7 +106,7 @@ def _record(using: str, claims: Sequence[Claim], revoke: bool) -> Recording:
             else:
                 done.saved.append(claim)
                 (succeeded if claim.outcome.kind == "succeeded" else others).append(claim)
-            done.is_awaited |= row is not None and bool(row.awaited or row.turn)
+            done.is_awaited |= row is not None and row.is_awaited
 
         successes.record(connection, list(filter(successes.can_share_a_round, succeeded)))
         for claim in succeeded:
@@ -112,11 +127,37 @@ def save_progress(using: str, progress: Mapping[tuple[int, int], dict[str, Any]]
         sql.update_each(using, tables.Job, changes)
 
 
+def _lock(connection: BaseDatabaseWrapper, ids: Sequence[int]) -> dict[int, _Row]:
+    params = {"ids": sql.array(connection, ids)}
+    return {
+        pk: _Row(
+            pk,
+            token,
+            status,
+            attempt,
+            bool(cancel),
+            bool(awaited),
+            *map(clock.from_database, times),
+        )
+        for pk, token, status, attempt, cancel, awaited, *times in sql.run(
+            connection, _lock_sql(sql.dialect(connection)), params
+        )
+    }
+
+
+@cache
+def _lock_sql(dialect: sql.Dialect) -> str:
+    """Hand-written, since the ORM would take longer than the rest of recording a failure."""
+    return f"""SELECT id, claim, status, attempt, cancel_requested, awaited OR turn IS NOT NULL,
+            COALESCE(started_at, {dialect.now}), {dialect.now}
+        FROM {tables.JOB} WHERE id {dialect.among("ids")} {dialect.skip_locked}"""
+
+
 def _record_others(
-    using: str, claims: list[Claim], rows: Mapping[int, Any], revoke: bool
+    using: str, claims: list[Claim], rows: Mapping[int, _Row], revoke: bool
 ) -> set[str]:
     """Returns the topics to wake."""
-    now = clock.now(using)
+    now = rows[claims[0].id].now
     changes, history, topics = {}, [], set()
     for claim in claims:
         row, outcome = rows[claim.id], claim.outcome
@@ -126,7 +167,7 @@ def _record_others(
         waiting.show(claim.job, changed)
         if changed["status"] == "ready":
             topics.add(claim.handler.method)
-        elif changed["status"] == "scheduled" or row.awaited or row.turn:
+        elif changed["status"] == "scheduled" or row.is_awaited:
             topics.add(wakeups.PROMOTE)
         if outcome.kind in FINAL:
             history.append(
@@ -141,7 +182,7 @@ def _record_others(
     return topics | _add_follow_ups(using, claims)
 
 
-def _changes(claim: Claim, row: Any, now: datetime) -> transitions.Changes:
+def _changes(claim: Claim, row: _Row, now: datetime) -> transitions.Changes:
     outcome = claim.outcome
     if outcome.kind == "unstarted":
         changes = transitions.hand_back(row.attempt)
@@ -155,7 +196,7 @@ def _changes(claim: Claim, row: Any, now: datetime) -> transitions.Changes:
         else:
             changes = transitions.back_off(now, outcome.delay)
         waited = timedelta(seconds=claim.started - claim.claimed if claim.may_retry else 0)
-        started_at = clock.aware(row.started_at or now) + waited
+        started_at = row.started_at + waited
         changes |= {"result": outcome.result, "error": outcome.error, "started_at": started_at}
     if row.cancel_requested and changes["status"] not in ("failed", "cancelled"):
         changes |= transitions.cancel(now, CANCELLED)

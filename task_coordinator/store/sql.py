@@ -31,6 +31,7 @@ class Dialect:
     _one_of: str
     size: str
     key_share: str
+    skip_locked: str
 
     def later(self, instant: str, microseconds: str) -> str:
         return self._later.format(instant, microseconds)
@@ -43,6 +44,10 @@ class Dialect:
         """As IN, but with no join that the planner could get wrong."""
         return self._one_of.format(subquery)
 
+    def among(self, parameter: str, kind: str = "bigint") -> str:
+        """As IN, for a parameter made by `array`."""
+        return self.one_of(f"SELECT value FROM {self.each(parameter, kind)}")
+
 
 POSTGRESQL = Dialect(
     now="COALESCE(%(now)s::timestamptz, statement_timestamp())",
@@ -51,6 +56,7 @@ POSTGRESQL = Dialect(
     _one_of="= ANY(ARRAY({}))",
     size="pg_column_size",
     key_share="FOR KEY SHARE",
+    skip_locked="FOR NO KEY UPDATE SKIP LOCKED",
 )
 SQLITE = Dialect(
     now="%(now)s",
@@ -59,6 +65,7 @@ SQLITE = Dialect(
     _one_of="IN ({})",
     size="length",
     key_share="",
+    skip_locked="",
 )
 
 
