@@ -17,6 +17,7 @@ from .project import trail
 from .project.methods import LEASE
 
 SECONDS_APART = 0.85
+FURTHER_TRIES = 5
 ROLES = [None, None, "dispatcher", "heartbeat", "promoter", "caretaker", "listener"]
 _CLAIMED_BY = """SELECT job.id FROM task_coordinator_job job
     JOIN chaos_processor known ON known.id = job.processor WHERE known.pid = %s"""
@@ -80,12 +81,13 @@ def freeze_host(host, dice):
 def zombie(host, dice):
     """Freezes a host in the middle of a job, and thaws it once others have taken its jobs."""
     ask, pid = host.cluster.ask, host.processor.pid
-    _wait_at_most(LEASE, lambda: ask(_RUNNING, pid, "long"))
+    if not _wait_at_most(2 * LEASE, lambda: ask(_RUNNING, pid, "long")):
+        return False
     with _frozen(host):
-        jobs = ask(_RUNNING, pid, "%") or []
-        _wait_at_most(5 * LEASE, lambda: ask(_NOT_TAKEN_OVER, pid, jobs) == [])
+        jobs = _wait_at_most(LEASE, lambda: ask(_RUNNING, pid, "%"))
+        is_taken = jobs and _wait_at_most(5 * LEASE, lambda: ask(_NOT_TAKEN_OVER, pid, jobs) == [])
         time.sleep(dice.uniform(0, 0.3))
-    return True
+    return bool(is_taken)
 
 
 @fault("machine")
@@ -166,20 +168,27 @@ def restart_postgres(cluster, dice):
 
 
 def storm(cluster, seed, seconds, names):
-    """Injects faults, which overlap, for `seconds` and until each has had a turn. Counts the hits.
+    """Injects faults, which overlap, for `seconds`. Counts those that hit something.
 
     The seed fixes their order and their lengths. Where each lands depends on what is free.
     """
-    dice, injected = random.Random(seed), []
+    dice, deadline = random.Random(seed), time.monotonic() + seconds
     deck = itertools.chain.from_iterable(dice.sample(names, len(names)) for _ in itertools.count())
-    due = time.monotonic()
-    deadline = due + seconds
+    hits = _deal(cluster, dice, itertools.takewhile(lambda _: time.monotonic() < deadline, deck))
+    # Some checks have a case only after one kind of fault, so each kind must hit at least once.
+    for _ in range(FURTHER_TRIES):
+        hits += _deal(cluster, dice, [name for name in names if not hits[name]])
+    return hits
+
+
+def _deal(cluster, dice, names):
+    due, injected = time.monotonic(), []
     with ThreadPoolExecutor(2 * len(cluster.hosts) + 2) as pool:
-        while time.monotonic() < deadline or len(injected) < len(names):
+        for name in names:
             _revive(cluster)
             time.sleep(max(due - time.monotonic(), 0))
-            name, own_dice = next(deck), random.Random(dice.random())
             function, part = FAULTS[name]
+            own_dice = random.Random(dice.random())
             target = _occupy(cluster, part, own_dice)
             injected.append((name, pool.submit(_inject, function, target, part, own_dice)))
             due += SECONDS_APART
@@ -249,4 +258,5 @@ def _pause(dice, leases=2):
 
 def _wait_at_most(seconds, condition):
     with contextlib.suppress(AssertionError):
-        wait_until(condition, seconds, "a chance", interval=0.1)
+        return wait_until(condition, seconds, "a chance", interval=0.1)
+    return None

@@ -19,6 +19,14 @@ class Sabotage:
             path.write_text(source)
 
 
+def _slow_commits(table, condition):
+    """Harmless while the lock is there. Without it, this makes a rare race a common one."""
+    return f"""CREATE FUNCTION chaos_linger() RETURNS trigger LANGUAGE plpgsql AS
+            'BEGIN PERFORM pg_sleep(0.02); RETURN NULL; END';
+        CREATE TRIGGER chaos_linger AFTER UPDATE ON task_coordinator_{table}
+            FOR EACH ROW WHEN ({condition}) EXECUTE FUNCTION chaos_linger()"""
+
+
 _ROW_LOCK = r"\.select_for_update\([^)]*\)|FOR NO KEY UPDATE SKIP LOCKED"
 
 SABOTAGES = {
@@ -30,9 +38,16 @@ SABOTAGES = {
             ("store/recording.py", r'row\.status != "running"', "False"),
         ]
     ),
-    "claim-lock": Sabotage([("store/claiming.py", _ROW_LOCK, "")]),
+    "claim-lock": Sabotage(
+        [("store/claiming.py", _ROW_LOCK, "")],
+        (_slow_commits("job", "NEW.status = 'running' AND NEW.method = 'plain'"),),
+    ),
     "tick-uniqueness": Sabotage(
         [("store/ticks.py", _ROW_LOCK, "")],
-        ("DROP INDEX tc_job_one_per_tick", "DROP INDEX tc_job_one_unfinished_run"),
+        (
+            "DROP INDEX tc_job_one_per_tick",
+            "DROP INDEX tc_job_one_unfinished_run",
+            _slow_commits("intervallock", "true"),
+        ),
     ),
 }
