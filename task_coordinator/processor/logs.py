@@ -9,6 +9,7 @@ from datetime import timedelta
 from math import inf
 
 from task_coordinator.durations import format_duration
+from task_coordinator.payloads import storable
 from task_coordinator.store.claims import Claim
 
 logger = logging.getLogger("task_coordinator")
@@ -17,13 +18,19 @@ logger = logging.getLogger("task_coordinator")
 LINES_A_SECOND = 20
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        """An exception's message can be of any length, and hold what no stream can encode."""
+        return storable(super().format(record))
+
+
 def configure(verbosity: int) -> None:
     """Makes the logger print, unless the site's LOGGING already gives it somewhere to go."""
     is_unconfigured = not logger.hasHandlers()
     if is_unconfigured:
         handler = logging.StreamHandler(sys.stdout)
         layout = "%(asctime)s %(levelname)-7s [%(process)d] %(message)s"
-        handler.setFormatter(logging.Formatter(layout))
+        handler.setFormatter(_Formatter(layout))
         logger.addHandler(handler)
     if verbosity != 1 or (is_unconfigured and not logger.level):
         logger.setLevel((logging.WARNING, logging.INFO, logging.DEBUG)[min(verbosity, 2)])

@@ -49,4 +49,8 @@ def pytest_runtest_makereport(item, call):
         for process in site.processes:
             title = f"{process}, exit code {process.returncode}"
             report.sections.append((title, process.output[-SHOWN_CHARACTERS:]))
+    # xdist sends reports as UTF-8, and a captured log may hold a lone surrogate.
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
     return report
