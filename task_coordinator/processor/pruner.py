@@ -1,4 +1,4 @@
-"""Prunes finished jobs, a batch at a step."""
+"""Frees stray jobs and prunes finished ones, a batch at a step."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from django.db import Error
 
 from task_coordinator.conf import conf
 from task_coordinator.processor.loop import Chore
-from task_coordinator.store import retention
+from task_coordinator.store import retention, strays
 
 logger = logging.getLogger("task_coordinator")
 
@@ -30,7 +30,7 @@ class Pruner(Chore):
 
     def step(self) -> float:
         began = time.monotonic()
-        self._sweep = self._sweep or retention.prune(self._using)
+        self._sweep = self._sweep or self._batches()
         try:
             if (count := next(self._sweep, None)) is not None:
                 worked = time.monotonic() - began
@@ -43,3 +43,8 @@ class Pruner(Chore):
         self._sweep, in_vain, self._in_vain = None, self._in_vain, 0
         kept = [span.total_seconds() for span in conf().retention.values() if span is not None]
         return max(min([5 * conf().lease.total_seconds(), *kept]), 1, 50 * in_vain)
+
+    def _batches(self) -> Iterator[int]:
+        strays.sweep(self._using)
+        yield 0  # Counted as time in vain, so that many blocked jobs make sweeps rarer.
+        yield from retention.prune(self._using)

@@ -1,0 +1,53 @@
+"""Finds blocked jobs that nothing would ever move on, and sends them back to the promoter.
+
+Whoever takes a job away leaves a mark on those that wait for it. A caller under REPEATABLE READ
+cannot see those that came after its snapshot, and a DELETE in plain SQL marks none.
+"""
+
+from functools import cache
+
+from django.db import connections
+
+from task_coordinator.store import sql, tables, waiting, wakeups
+
+
+def sweep(using: str) -> int:
+    """Counts the marks that it left. One too many is harmless: the promoter only looks again."""
+    connection = connections[using]
+    marked = 0
+    for find, mark in _statements(sql.dialect(connection)):
+        # Finding none takes no lock, which on SQLite would hold up every writer.
+        if ids := [pk for (pk,) in sql.run(connection, find, {})]:
+            with sql.writing(using):
+                marked += len(sql.run(connection, mark, {"ids": sql.array(connection, ids)}))
+                wakeups.send(connection, wakeups.PROMOTE)
+    return marked
+
+
+@cache
+def _statements(dialect: sql.Dialect) -> list[tuple[str, str]]:
+    """Each search starts from the blocked jobs, so that history costs it nothing."""
+    job, links = tables.JOB, "task_coordinator_dependency"
+    blocked = f"{job} WHERE status = 'blocked' AND NOT (status = 'ready')"
+    given = dialect.one_of(f"SELECT value FROM {dialect.each('ids', 'bigint')}")
+
+    def mark(table: str, column: str, value: str) -> str:
+        waits = f"""SELECT id FROM {table} WHERE id {given} AND {column} || '' = 'waiting'
+            {waiting.lock_sql(dialect)}"""
+        return f"""UPDATE {table} SET {column} = '{value}'
+            WHERE id {dialect.one_of(waits)} RETURNING id"""
+
+    # Grouped by an expression, or the planner might walk every key's history for its order.
+    without_holder = f"""SELECT oldest FROM (
+            SELECT serial_key || '' AS name, min(id) AS oldest FROM {blocked} AND turn = 'waiting'
+            GROUP BY 1) AS line
+        WHERE (SELECT id FROM {job} WHERE serial_key = line.name AND turn = 'held') IS NULL
+        LIMIT {sql.BATCH}"""
+    without_parent = f"""SELECT id FROM {links}
+        WHERE job_id {dialect.one_of(f"SELECT id FROM {blocked} AND turn IS NULL")}
+        AND state || '' = 'waiting' AND (SELECT 1 FROM {job} WHERE {job}.id = parent_id) IS NULL
+        LIMIT {sql.BATCH}"""
+    return [
+        (without_holder, mark(job, "turn", "asking")),
+        (without_parent, mark(links, "state", "check")),
+    ]
