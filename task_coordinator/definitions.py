@@ -111,6 +111,10 @@ def validate(name: Any, written: Mapping[str, object]) -> Definition:
         raise ValidationError(messages) from None
 
 
+def belongs_to_settings(name: str) -> str:
+    return f"Schedule {quote(name)} is in JOB_SCHEDULES. Change it there."
+
+
 def entries() -> Mapping[str, object]:
     return options.as_dict("JOB_SCHEDULES", getattr(settings, "JOB_SCHEDULES", {}))
 

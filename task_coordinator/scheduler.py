@@ -12,6 +12,7 @@ from asgiref.sync import sync_to_async
 from django.core.exceptions import ValidationError
 from django.db import DatabaseError, router
 from django.db.models import QuerySet
+from django.db.models.query import FlatValuesListIterable
 from psycopg.errors import UndefinedTable
 
 from task_coordinator import definitions, options, payloads, registry
@@ -107,7 +108,7 @@ class Scheduler:
         """Creates or updates a schedule. It takes the options of an entry in JOB_SCHEDULES."""
         definition = definitions.validate(name, {"method": method, "params": params, **rule})
         if name in definitions.entries():
-            raise ValidationError(f"Schedule {quote(name)} is in JOB_SCHEDULES. Change it there.")
+            raise ValidationError(definitions.belongs_to_settings(name))
         using = self.database
         try:
             schedules.save(using, [definition])
@@ -118,9 +119,9 @@ class Scheduler:
 
     def pause(self, method: str) -> None:
         """No processor claims a job of the method until it is resumed. Running jobs go on."""
-        limits.pause(
-            self.database, method if method in registry.known() else registry.require(method)
-        )
+        if method not in registry.known():
+            registry.require(method)
+        limits.pause(self.database, method)
 
     def resume(self, method: str) -> None:
         if not limits.resume(self.database, method) and method not in registry.known():
@@ -200,7 +201,9 @@ def _parent_ids(name: str, parents: Any, using: str) -> list[int]:
         parents = parents if parents._db else parents.using(using)  # type: ignore[attr-defined]
         if parents.db != using:
             raise InvalidValue(f"{name}: the jobs are not in the database {quote(using)}.")
-        return list(parents.values_list("pk", flat=True))
+        # One of ids is taken as it is: they may be another column's, such as original_id.
+        if parents._iterable_class is not FlatValuesListIterable:
+            return list(parents.values_list("pk", flat=True))
     ids = []
     for parent in (
         parents if isinstance(parents, Iterable) and type(parents) is not str else [parents]

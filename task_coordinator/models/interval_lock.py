@@ -19,10 +19,16 @@ from task_coordinator.models.fields import DurationField, InstantField, PayloadF
 from task_coordinator.models.routing import Routed, alters_data, as_deleted, ids_to_write
 from task_coordinator.recurrence import Rule
 from task_coordinator.spelling import quote
-from task_coordinator.store import clock, control, schedules
+from task_coordinator.store import clock, control, schedules, sql
 
 if TYPE_CHECKING:
     from task_coordinator.models.job import Job
+
+#: The fields that processors and the row's methods write, unseen by an instance.
+_STANDING = (
+    *("declared_by", "next_run_at", "paused", "skips_left", "skipped"),
+    *("last_backoff", "backed_off_at", "runs_kept"),
+)
 
 
 class IntervalLockQuerySet(models.QuerySet["IntervalLock"]):
@@ -78,23 +84,38 @@ class IntervalLock(Routed):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._default_tick = None if args or "next_run_at" in kwargs else self.next_run_at
+        self._as_read: dict[str, Any] = {}
+        self._note_as_read()
 
     def __str__(self) -> str:
         return self.name
 
     def save(self, **kwargs: Any) -> None:
-        """A new or changed schedule starts at its next tick."""
+        """A new or changed schedule starts at its next tick.
+
+        A stale copy puts back no old tick, pause or skip: only those set on it are written.
+        """
         self.method = self.method or self.name
-        using = kwargs.get("using") or self.database
-        if self._state.adding:
-            starts = self.next_run_at is self._default_tick
-        else:
-            starts = kwargs.get("update_fields") is None and schedules.is_changed(using, self)
-        if starts:
-            # Like any model it may be saved without validation. Processors report such a row.
-            with suppress(InvalidValue):
-                self.next_run_at = clock.for_users(self.rule.next_after(clock.now(using)))
-        super().save(**kwargs)
+        using, fields = kwargs.get("using") or self.database, kwargs.get("update_fields")
+        with sql.writing(using, savepoint=True):
+            if self._state.adding:
+                starts = self.next_run_at is self._default_tick
+            else:
+                untouched = [n for n, read in self._as_read.items() if vars(self).get(n) == read]
+                redefines = fields is None or not definitions.PARSERS.keys().isdisjoint(fields)
+                starts = redefines and schedules.merge(using, self, untouched)
+                if starts and fields is not None:  # As from update_or_create().
+                    fields = kwargs["update_fields"] = {*fields, "next_run_at"}
+            if starts:
+                # Like any model it may be saved without validation. Processors report such a row.
+                with suppress(InvalidValue):
+                    self.next_run_at = clock.for_users(self.rule.next_after(clock.now(using)))
+            super().save(**kwargs)
+        self._note_as_read(fields)
+
+    def refresh_from_db(self, using: Any = None, fields: Any = None, *args: Any, **kw: Any) -> None:
+        super().refresh_from_db(using, fields, *args, **kw)
+        self._note_as_read(fields)
 
     @alters_data
     def delete(self, using: Any = None, keep_parents: bool = False) -> Any:
@@ -112,8 +133,7 @@ class IntervalLock(Routed):
             written["timeout"] = None
         vars(self).update(asdict(definitions.validate(self.name, written)))
         if self.declared_by is None and self.name in definitions.entries():
-            message = f"Schedule {quote(self.name)} is in JOB_SCHEDULES. Change it there."
-            raise ValidationError({"name": message})
+            raise ValidationError({"name": definitions.belongs_to_settings(self.name)})
 
     @property
     def rule(self) -> Rule:
@@ -146,6 +166,11 @@ class IntervalLock(Routed):
         if not isinstance(factor, int | float) or not 1 <= factor <= 1000:
             raise InvalidValue(f"factor: {quote(factor)} is not a number from 1 to 1,000.")
         self._edit(partial(schedules.backoff, factor=factor))
+
+    def _note_as_read(self, fields: Collection[str] | None = None) -> None:
+        values = vars(self)
+        names = values.keys() & _STANDING & {*(_STANDING if fields is None else fields)}
+        self._as_read = self._as_read | {name: values[name] for name in names}
 
     def _edit(self, change: schedules.Edit) -> None:
         if not schedules.edit(self.database, self.pk, change):

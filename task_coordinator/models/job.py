@@ -18,7 +18,7 @@ from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.models.fields import DurationField, InstantField, PayloadField
 from task_coordinator.models.routing import Routed, alters_data, as_deleted, ids_to_write
 from task_coordinator.statuses import FINAL, WAITING, Status, Turn
-from task_coordinator.store import claiming, clock, control
+from task_coordinator.store import claiming, clock, control, transitions
 from task_coordinator.store.claims import Tether
 
 
@@ -182,6 +182,12 @@ class Job(Routed):
                 f"Job {self.pk} cannot be saved, as a processor may have changed it. Use cancel(),"
                 " retry() or reschedule(); in a handler, return a result or raise Snooze."
             )
+        if self._state.adding and self.status == Status.READY and self.turn is None:
+            # One made by create() waits for its time and its turn, as one from schedule() does.
+            now = clock.now(kwargs.get("using") or self.database)
+            due = clock.aware(InstantField().get_prep_value(self.run_at))
+            self.status = transitions.add(due, self.serial_key, False, now)
+            self.turn = Turn.ASKING if self.status == Status.BLOCKED else None
         super().save(update_fields=update_fields, **kwargs)
 
     @alters_data

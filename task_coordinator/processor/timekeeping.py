@@ -74,6 +74,7 @@ class Ticker(Chore):
         self._unsaved = schedules.save(self._using, self._unsaved, self._processor)
         if time.monotonic() >= self._next_review:
             schedules.adopt(self._using, self._processor)
+            ticks.report_unreadable(self._using)
             self._ignored.clear()  # They may have been mended, or changed to a method we know.
             self._next_review = time.monotonic() + conf().lease.total_seconds()
 

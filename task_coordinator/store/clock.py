@@ -44,8 +44,9 @@ def running_ahead(by: timedelta) -> Iterator[None]:
 def parse_instant(value: object) -> datetime:
     """A time that a user gave, in UTC."""
     if not isinstance(value, datetime):
-        cure = ' For a duration, use delay="10min".' if isinstance(value, timedelta | str) else ""
-        raise InvalidValue(f"{quote(value)} is not a datetime.{cure}")
+        cure = ' Add a timedelta to timezone.now(), or in schedule() use delay="10min".'
+        is_duration = isinstance(value, timedelta | str)
+        raise InvalidValue(f"{quote(value)} is not a datetime.{cure if is_duration else ''}")
     if settings.USE_TZ and timezone.is_naive(value):
         raise InvalidValue(
             f"{value} is naive: it has no time zone. Use timezone.now() or timezone.make_aware()."

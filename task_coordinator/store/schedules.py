@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime
 from typing import Any
@@ -36,7 +36,8 @@ def save(
         with sql.writing(using) as connection:
             now = clock.now(using)
             values = {d.name: asdict(d) | {"next_run_at": _next_tick(d, now)} for d in batch}
-            named = _all(using).filter(name__in=values).order_by("name")
+            # A time that cannot be read must not keep the other schedules from being stored.
+            named = _all(using).filter(name__in=values).defer("next_run_at").order_by("name")
             missing = values.keys() - set(named.values_list("name", flat=True))
             new = [tables.IntervalLock(**values[name]) for name in values if name in missing]
             _all(using).bulk_create(new, ignore_conflicts=True)
@@ -50,11 +51,12 @@ def save(
     return [definition for definition in wanted if definition.name not in saved]
 
 
-def is_changed(using: str, schedule: tables.IntervalLock) -> bool:
-    """Whether the instance has another definition than its row."""
-    stored = _all(using).filter(id=schedule.pk).first()
-    values = {name: getattr(schedule, name) for name in definitions.PARSERS}
-    return stored is not None and _differs(stored, values)
+def merge(using: str, schedule: tables.IntervalLock, untouched: Iterable[str]) -> bool:
+    """Locks an instance's row, and copies those fields from it. Tells if the definitions differ."""
+    if (stored := _lock(using, schedule.pk)) is None:
+        return False
+    vars(schedule).update({name: getattr(stored, name) for name in untouched})
+    return _differs(stored, {name: getattr(schedule, name) for name in definitions.PARSERS})
 
 
 def adopt(using: str, processor: int) -> None:

@@ -24,6 +24,8 @@ logger = logging.getLogger("task_coordinator")
 _SCHEDULES = "task_coordinator_intervallock"
 _UNFINISHED_RUNS = f"{tables.JOB} WHERE interval_lock_id IS NOT NULL AND finished_at IS NULL"
 _ITS_RUN = f"{_UNFINISHED_RUNS} AND interval_lock_id = schedule.id"
+# Beyond these lie times that PostgreSQL holds and Python cannot read, such as "infinity".
+_EARLIEST, _LATEST = "'1000-01-01'", "'9000-01-01'"
 
 
 class Outlook(NamedTuple):
@@ -68,7 +70,7 @@ def tick(using: str, now: datetime, ignored: set[int]) -> int:
                 params = payloads.encode_params(schedule.params, payloads.NO_SIZE_LIMIT)
                 changes[schedule.id], instant = _advance(schedule, now, schedule.id in busy)
             except (InvalidValue, Misconfigured, OverflowError) as error:
-                logger.error("The schedule %s cannot tick: %s", quote(schedule.name), error)
+                _report(schedule.name, error)
                 ignored.add(schedule.id)
                 continue
             if instant:
@@ -76,6 +78,14 @@ def tick(using: str, now: datetime, ignored: set[int]) -> int:
         sql.update_each(using, tables.IntervalLock, changes)
         add_runs(using, runs)
     return len(schedules)
+
+
+def report_unreadable(using: str) -> None:
+    """Logs the schedules that `tick` never sees."""
+    names = f"SELECT name FROM {_SCHEDULES} WHERE NOT paused AND next_run_at"
+    statement = f"{names} < {_EARLIEST} UNION ALL {names} > {_LATEST}"
+    for (name,) in sql.run(connections[using], statement, {}):
+        _report(name, "its next_run_at is out of range. Set it to the present with update().")
 
 
 def add_runs(
@@ -131,6 +141,10 @@ def _advance(
     return changes, last if runs else None
 
 
+def _report(name: str, cause: object) -> None:
+    logger.error("The schedule %s cannot tick: %s", quote(name), cause)
+
+
 def _is_ours(schedule: tables.IntervalLock) -> bool:
     is_declared = schedule.declared_by is None or schedule.name in definitions.entries()
     return is_declared and schedule.method in registry.entries()
@@ -166,8 +180,7 @@ def _running_sql(dialect: sql.Dialect) -> str:
 
 def _ticking(dialect: sql.Dialect) -> str:
     # Under "all" a tick waits for the last run, where the other policies skip it.
-    # The years keep out times that PostgreSQL holds and Python cannot read, such as "infinity".
     return f"""{_SCHEDULES} AS schedule
-        WHERE NOT paused AND next_run_at BETWEEN '1000-01-01' AND '9000-01-01'
+        WHERE NOT paused AND next_run_at BETWEEN {_EARLIEST} AND {_LATEST}
         AND id NOT IN (SELECT value FROM {dialect.each("ignored", "bigint")})
         AND (catch_up <> 'all' OR (SELECT 1 FROM {_ITS_RUN}) IS NULL)"""

@@ -136,3 +136,10 @@ def test_bad_parent_is_refused_and_leaves_the_transaction_usable(db, after):
 def test_deleted_dependant_leaves_nothing_behind(driver):
     schedule("echo", after=schedule("echo")).delete()
     assert not Dependency.objects.exists()
+
+
+def test_queryset_of_ids_is_read_as_the_ids_that_it_lists(driver):
+    original = schedule("echo")
+    follow_up = Job.objects.create(method="echo", original=original)
+    originals = Job.objects.filter(pk=follow_up.pk).values_list("original_id", flat=True)
+    assert list(schedule("echo", after=originals).dependencies) == [original]

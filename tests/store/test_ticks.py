@@ -8,8 +8,9 @@ from django.db import connection
 from task_coordinator import every
 from task_coordinator.durations import NO_LIMIT
 from task_coordinator.models import IntervalLock, Job
+from task_coordinator.processor.timekeeping import Ticker
 from task_coordinator.store import clock, ticks
-from tests.support import concurrently, handler
+from tests.support import concurrently, handler, wait_until
 from tests.support.factories import IntervalLockFactory, JobFactory
 
 pytestmark = pytest.mark.django_db
@@ -223,3 +224,38 @@ def test_schedules_that_this_process_does_not_know_are_left_as_they_are():
     ticks.tick("default", START, set())
     assert not Job.objects.exists()
     assert list(IntervalLock.objects.values_list("next_run_at", "skipped")) == [(START, 0)] * 2
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("time", ["infinity", "-infinity"])
+def test_time_that_python_cannot_read_is_logged_and_stops_no_processor(time, settings, caplog):
+    settings.JOB_SCHEDULES = {"odd": {"method": "echo", "interval": "1min"}}
+    settings.TASK_COORDINATOR = {"LEASE": "500ms"}
+    due_at_start(name="odd")
+    connection.cursor().execute("UPDATE task_coordinator_intervallock SET next_run_at = %s", [time])
+    sound = due_at_start(interval=1000 * MINUTE)
+    ticker = Ticker("default", 1, only_once=False)
+    wait_until(lambda: ticker.step() and '"odd" cannot tick: its next_run_at' in caplog.text)
+    assert {job.interval_lock_id for job in Job.objects.all()} == {sound.pk}
+
+
+def test_saving_a_stale_copy_undoes_no_tick_pause_or_skip():
+    stale = due_at_start(catch_up="all")
+    tick(2)
+    fresh = IntervalLock.objects.get()
+    fresh.pause()
+    fresh.skip(3)
+    stale.save()
+    standing = IntervalLock.objects.values_list("next_run_at", "paused", "skips_left")
+    assert standing.get() == (START + 3 * MINUTE, True, 3)
+    fresh.paused, fresh.next_run_at = False, START
+    fresh.save()
+    assert standing.get() == (START, False, 3)
+
+
+def test_schedule_that_is_changed_by_update_or_create_starts_at_its_next_tick():
+    name = due_at_start().name
+    IntervalLock.objects.update_or_create(name=name, defaults={"interval": MINUTE})
+    assert IntervalLock.objects.get().next_run_at == START
+    IntervalLock.objects.update_or_create(name=name, defaults={"interval": 1000 * MINUTE})
+    assert IntervalLock.objects.get().next_run_at > START + 1000 * MINUTE

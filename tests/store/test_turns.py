@@ -3,6 +3,7 @@ from datetime import timedelta
 import pytest
 
 from task_coordinator import schedule, schedule_many
+from task_coordinator.models import Job
 from task_coordinator.store import sql
 from tests.support import handler
 
@@ -111,3 +112,11 @@ def test_line_moves_on_when_more_than_a_batch_of_older_jobs_join_as_its_holder_e
     driver.skip(hours=1)
     driver.end(claims)
     assert driver.run() == [crowd[0].pk]
+
+
+def test_job_that_is_made_with_create_waits_for_its_time_and_its_turn(driver):
+    later = Job.objects.create(method="echo", run_at=driver.now() + timedelta(hours=1))
+    first, second = (Job.objects.create(method="echo", serial_key="k") for _ in range(2))
+    assert [driver.run(), driver.run(), driver.run()] == [[first.pk], [second.pk], []]
+    driver.skip(hours=1)
+    assert driver.run() == [later.pk]
