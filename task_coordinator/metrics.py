@@ -55,6 +55,7 @@ class JobCollector(Collector):
         # Imported late, so that a site can register the collector before its models are loaded.
         from task_coordinator.health import problems, report, throughput
         from task_coordinator.scheduler import Scheduler
+        from task_coordinator.store import tallies
 
         using = Scheduler(self._using).database
         max_wait = report.MAX_WAIT if self._max_wait is None else self._max_wait
@@ -81,7 +82,7 @@ class JobCollector(Collector):
             for quantile in (0.5, 0.95) if method.run_times else ():
                 put("run_time_seconds", method.run_time(quantile) or 0, method.name, str(quantile))
             # A counter must be seen at zero, or increase() misses the first failure.
-            for status in throughput.COUNTED:
+            for status in tallies.COUNTED:
                 totals.setdefault((method.name, status), 0)
         put("processors", len(state.processors))
         put("slots", sum(processor.lease.slots for processor in state.processors))

@@ -17,7 +17,8 @@ class Status(TextChoices):
 
 WAITING = ("scheduled", "blocked", "ready")
 UNFINISHED = (*WAITING, "running")
-UNSUCCESSFUL = ("failed", "timed-out", "cancelled")
+FAILURES = ("failed", "timed-out")
+UNSUCCESSFUL = (*FAILURES, "cancelled")
 FINAL = ("succeeded", *UNSUCCESSFUL)
 
 

@@ -11,8 +11,9 @@ from django.utils.translation import gettext as _
 from task_coordinator.admin import display
 from task_coordinator.health.figures import Count
 from task_coordinator.health.throughput import Period
+from task_coordinator.statuses import FAILURES
 
-FAILED = "failed,timed-out"
+FAILED = ",".join(FAILURES)
 _LABELS = 6
 _SHORTEST = 4
 

@@ -20,12 +20,12 @@ from task_coordinator.exceptions import InvalidValue
 from task_coordinator.health.figures import Count
 from task_coordinator.health.selection import STATUSES, Selection
 from task_coordinator.models import Job
-from task_coordinator.statuses import Status
+from task_coordinator.queues import PREFIX
+from task_coordinator.statuses import FAILURES, Status
 from task_coordinator.store import census, clock, sql
 
 #: Pages reach this far. Beyond it a filter is quicker, for the reader and for the database.
 REACH = 1000
-_TASKS = "tasks."
 _SMALL_PARAMS = 8000
 _SHOWN = ("method", "status", "priority", "attempt", "progress", "cancel_requested")
 _TIMES = ("run_at", "started_at", "finished_at")
@@ -38,10 +38,10 @@ def rows(using: str, ids: Sequence[int], now: datetime) -> list[Job]:
     size = Func(
         "params", function=sql.dialect(connections[using]).size, output_field=IntegerField()
     )
-    tasks = jobs.filter(id__in=[pk for pk in found if found[pk].method.startswith(_TASKS)])
+    tasks = jobs.filter(id__in=[pk for pk in found if found[pk].method.startswith(PREFIX)])
     tasks = tasks.alias(size=size).filter(size__lt=_SMALL_PARAMS)
     names = dict(tasks.values_list("id", KT("params__task")))
-    troubled = [pk for pk, job in found.items() if job.status in ("failed", "timed-out")]
+    troubled = [pk for pk, job in found.items() if job.status in FAILURES]
     errors = dict(jobs.filter(id__in=troubled).values_list("id", "error"))
     for pk, job in found.items():
         vars(job).update(task=names.get(pk), gist=display.gist(errors.get(pk, ""))[:200], now=now)

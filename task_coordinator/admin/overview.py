@@ -20,10 +20,11 @@ from task_coordinator.admin.base import CoordinatorAdmin
 from task_coordinator.admin.charts import FAILED
 from task_coordinator.exceptions import UnknownMethod
 from task_coordinator.health.figures import Count, roughly
-from task_coordinator.health.methods import FAILURES, MethodHealth
+from task_coordinator.health.methods import MethodHealth
 from task_coordinator.health.problems import Problem
 from task_coordinator.health.report import MAX_WAIT, Report, report
 from task_coordinator.health.selection import Selection
+from task_coordinator.statuses import FAILURES
 from task_coordinator.store import tallies
 
 _PROBLEMS_SHOWN, _FAILURES_SHOWN = 6, 5
@@ -112,7 +113,7 @@ class OverviewAdmin(CoordinatorAdmin):
             (_("Ready"), "ready", *total("ready")),
             (_("Scheduled"), "scheduled", *total("scheduled")),
             (_("Blocked"), "blocked", *total("blocked")),
-            (_("Failed or timed out"), "failed", *total("failed", "timed-out")),
+            (_("Failed or timed out"), "failed", *total(*FAILURES)),
             (
                 _("Processors"),
                 "succeeded",
@@ -133,7 +134,7 @@ class OverviewAdmin(CoordinatorAdmin):
                 return display.NOTHING
             return display.link(f"{url}&status={status}", roughly(value), "tc-bad" * is_bad)
 
-        wait, due = method.oldest_wait, "ready" if method.jobs["ready"] else "scheduled"
+        wait = method.oldest_wait
         return {
             "name": method.name,
             "url": url,
@@ -141,7 +142,7 @@ class OverviewAdmin(CoordinatorAdmin):
             "is_unserved": not method.processors,
             "cells": [
                 *(number(method.jobs[status], status) for status in ("running", "ready")),
-                span(wait, due, wait is not None and wait > self.max_wait),
+                span(wait, method.due_status, wait is not None and wait > self.max_wait),
                 *(number(method.jobs[status], status) for status in ("scheduled", "blocked")),
                 number(method.failed, FAILED),
                 number(method.succeeded_last_hour, "succeeded", hour),

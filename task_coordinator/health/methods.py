@@ -11,6 +11,7 @@ from task_coordinator.health.figures import Count
 from task_coordinator.health.processors import ProcessorHealth
 from task_coordinator.health.throughput import Throughput
 from task_coordinator.models import Pause
+from task_coordinator.statuses import FAILURES
 from task_coordinator.store import census, tallies
 
 #: For each status that is counted, how many jobs are read. The methods share them.
@@ -22,7 +23,6 @@ BUDGETS = {
     "failed": 20_000,
     "timed-out": 20_000,
 }
-FAILURES = ("failed", "timed-out")
 _OVERDUE = 10_000
 _RUN_TIMES, _RUN_TIMES_EACH = 4000, 100
 
@@ -45,6 +45,11 @@ class MethodHealth:
     @property
     def due(self) -> Count:
         return self.jobs["ready"] + self.overdue
+
+    @property
+    def due_status(self) -> str:
+        """Where to look for its due jobs. While no processor runs, they stay scheduled."""
+        return "ready" if self.jobs["ready"] else "scheduled"
 
     @property
     def failed(self) -> Count:

@@ -15,10 +15,11 @@ from task_coordinator.conf import conf
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.health import snapshots
 from task_coordinator.health.figures import Count, roughly
-from task_coordinator.health.methods import FAILURES, MethodHealth
+from task_coordinator.health.methods import MethodHealth
 from task_coordinator.health.processors import ProcessorHealth
 from task_coordinator.models import IntervalLock
 from task_coordinator.spelling import quote
+from task_coordinator.statuses import FAILURES
 from task_coordinator.store import census, sql, tables
 
 KINDS = ("unserved", "abandoned", "long-wait", "blocked", "undeclared", "stalled", "old-snapshot")
@@ -58,7 +59,7 @@ def _of_method(method: MethodHealth, max_wait: timedelta) -> Iterator[Problem]:
     running, wait = method.jobs["running"], method.oldest_wait or timedelta(0)
     words = {"method": quote(method.name), "due": method.due, "running": running}
     words["wait"] = roughly(wait)
-    due = {"method": method.name, "status": "ready" if method.jobs["ready"] else "scheduled"}
+    due = {"method": method.name, "status": method.due_status}
     if method.due and not method.processors:
         message = ngettext(
             "No live processor serves %(method)s, and %(due)s job has been due for %(wait)s.",
@@ -119,8 +120,8 @@ def _blocked(using: str, methods: list[MethodHealth]) -> Iterator[Problem]:
     count = Count(len({job for job, _parent in links}), len(links) > _CHECKED)
     parents = sorted({parent for _job, parent in links})
     message = ngettext(
-        "%(count)s job is blocked by a failure: %(parents)s.",
-        "%(count)s jobs are blocked by a failure: %(parents)s.",
+        "%(count)s job is blocked by a failure, and waits for %(parents)s.",
+        "%(count)s jobs are blocked by a failure, and wait for %(parents)s.",
         count.value,
     )
     named = _listing([f"#{pk}" for pk in parents[:_NAMED]], len(parents))

@@ -11,10 +11,10 @@ from django.utils.translation import gettext as _
 
 from task_coordinator import registry
 from task_coordinator.health.figures import roughly
-from task_coordinator.health.methods import FAILURES
 from task_coordinator.health.processors import ProcessorHealth, processors
 from task_coordinator.models import Dependency, Job, Pause
 from task_coordinator.spelling import quote
+from task_coordinator.statuses import FAILURES
 from task_coordinator.store import census, clock
 
 _DEPENDENCIES_NAMED = 5

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, reduce
 from operator import itemgetter, or_
+from typing import Any, TypeAlias
 
-from django.db.models import Case, Q, When
+from django.db.models import Case, Q, QuerySet, When
 
 from task_coordinator.health.figures import Count
 from task_coordinator.models import Dependency, Job
@@ -21,6 +22,9 @@ from task_coordinator.store import census
 STATUSES = ("running", "ready", "blocked", "scheduled", *FINAL)
 #: Counting stops here.
 CAP = 10_000
+#: A filter with an index of its own. A job passes if it meets any of the conditions, each of
+#: which comes with its index's order.
+Lead: TypeAlias = list[tuple[Q, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Selection:
     @property
     def is_narrow(self) -> bool:
         """Whether something other than status and method leads to the jobs."""
-        return bool(self._leads())
+        return bool(self._leads() or self._links())
 
     @cached_property
     def counts(self) -> dict[str, Count]:
@@ -113,36 +117,42 @@ class Selection:
     def _looked_up(self) -> tuple[list[int], bool]:
         """The ids, and whether the index held more jobs than were looked at."""
         ids: dict[int, None] = {}
-        is_capped = False
-        for condition, order in self._leads()[0]:
+        leads, links, is_capped = self._leads(), self._links(), False
+        if not leads:
+            # Read apart, as the planner could start a join from the table of jobs.
+            linked = list(links.pop()[: CAP + 1])
+            leads, is_capped = [[(Q(id__in=linked[:CAP]), ["-id"])]], len(linked) > CAP
+        passes = self._passes(leads[1:], links)
+        for condition, order in leads[0]:
             jobs = self._in_time().filter(condition).order_by(*order)
-            seen = list(jobs.values_list("id", self._passes())[: CAP + 1])
+            seen = list(jobs.values_list("id", passes)[: CAP + 1])
             ids |= dict.fromkeys(pk for pk, is_match in seen[:CAP] if is_match)
             is_capped |= len(seen) > CAP
             if len(ids) >= CAP and is_capped:
                 break
         return [*ids], is_capped
 
-    def _leads(self) -> list[list[tuple[Q, list[str]]]]:
-        """The filters that have an index of their own, the most telling first.
-
-        A job passes one if it meets any of its conditions. Each comes with its index's order.
-        """
-        links = Dependency.objects.using(self.using)
-        leads: list[list[tuple[Q, list[str]]]] = []
+    def _leads(self) -> list[Lead]:
+        """The most telling first."""
+        leads: list[Lead] = []
         if self.ids is not None:
             leads.append([(Q(id__in=self.ids), ["-id"])])
         if self.search:
             leads.append(self._searches())
         if self.schedule:
             leads.append([(Q(interval_lock=self.schedule), ["-tick"])])
-        if self.before:
-            leads.append([(Q(id__in=links.filter(job=self.before).values("parent")), [])])
-        if self.after:
-            leads.append([(Q(id__in=links.filter(parent=self.after).values("job")), [])])
         return leads
 
-    def _searches(self) -> list[tuple[Q, list[str]]]:
+    def _links(self) -> list[QuerySet[Any]]:
+        """The ids that `before` allows, and those that `after` does."""
+        links = Dependency.objects.using(self.using)
+        return [
+            links.filter(**{near: pk}).values_list(far, flat=True)
+            for near, pk, far in (("job", self.before, "parent"), ("parent", self.after, "job"))
+            if pk
+        ]
+
+    def _searches(self) -> Lead:
         key, line = self.search, ["finished_at", "run_at", "id"]
         number = re.fullmatch(r"(?:.*#)?\s*([0-9]{1,18})", key.replace(",", ""))
         searches = [(Q(id=int(number[1])), ["id"])] if number else []
@@ -155,12 +165,15 @@ class Selection:
         bounds = {"finished_at__gte": self.since, "finished_at__lt": self.until}
         return Job.objects.using(self.using).filter(**{k: v for k, v in bounds.items() if v})
 
-    def _passes(self) -> Case:
+    def _passes(self, leads: list[Lead], links: list[QuerySet[Any]]) -> Case:
         """No index can serve a CASE, so stale statistics cannot lead the planner astray."""
         condition = Q(status__in=self.statuses) & (Q(method=self.method) if self.method else Q())
-        for lead in self._leads():
+        for lead in leads:
             condition &= reduce(or_, (alternative for alternative, _ in lead))
+        for linked in links:
+            condition &= Q(id__in=linked)
         return Case(When(condition, then=1), default=0)
 
     def _matching(self) -> JobQuerySet:
-        return self._in_time().alias(passes=self._passes()).filter(passes=1)
+        passes = self._passes(self._leads(), self._links())
+        return self._in_time().alias(passes=passes).filter(passes=1)

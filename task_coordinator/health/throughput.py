@@ -9,8 +9,8 @@ from datetime import datetime, timedelta
 from django.db.models import Sum
 
 from task_coordinator.health.figures import Count
+from task_coordinator.statuses import FAILURES
 from task_coordinator.store import census, clock, tallies
-from task_coordinator.store.tallies import COUNTED as COUNTED
 
 #: The most jobs of one status that are read beyond the tallies.
 TAIL = 50_000
@@ -33,7 +33,7 @@ class Throughput:
             status: census.Scan(
                 using, status, census.methods(using, status), self._since, total=TAIL
             ).counts_by_minute()
-            for status in COUNTED
+            for status in tallies.COUNTED
         }
         self._capped = {s for s, rows in self._tail.items() if sum(n for *_, n in rows) >= TAIL}
 
@@ -54,8 +54,7 @@ class Throughput:
 
         starts = [first + n * span for n in range(tallies.KEPT[span] // span)]
         return [
-            Period(at, at + span, ended(at, "succeeded"), ended(at, "failed", "timed-out"))
-            for at in starts
+            Period(at, at + span, ended(at, "succeeded"), ended(at, *FAILURES)) for at in starts
         ]
 
     def succeeded_in_last_hour(self, methods: list[str]) -> dict[str, Count]:

@@ -42,11 +42,11 @@ def test_no_page_reads_all_jobs_of_any_status(
     monkeypatch.setattr(methods, "BUDGETS", dict.fromkeys(methods.BUDGETS, 100))
     lock = IntervalLockFactory()
     job = JobFactory(interval_lock=lock, serial_key="key", status="blocked", turn="waiting")
-    waiting = schedule("echo", after=JobFactory(status="failed"))
+    waiting = schedule("echo", after=(failed := JobFactory(status="failed")))
     filters = [f"status={status}{more}" for status in STATUSES for more in ("", "&method=m1")]
     filters += ["", "since=1h", "q=key&status=cancelled", f"schedule={lock.pk}&status=failed"]
+    filters += [f"after={failed.pk}", f"before={waiting.pk}&status=failed&since=1h"]
     addresses = [OVERVIEW, SCHEDULES, PROCESSORS, page_of(job), page_of(lock), f"{JOBS}act/retry/"]
-
     addresses.append(page_of(waiting))
 
     with connection.cursor() as cursor:

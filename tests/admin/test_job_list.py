@@ -143,3 +143,17 @@ def test_task_is_named_by_its_function_and_no_payload_is_loaded(admin_client):
     with CaptureQueriesContext(connection) as queries:
         assert "shop.tasks.resize #" in text(admin_client.get(JOBS))
     assert not [q for q in queries if re.search(r'\."(params|result)"(,| FROM)(?! \')', q["sql"])]
+
+
+def test_dependants_are_capped_and_take_other_filters(admin_client, monkeypatch):
+    parent, other = JobFactory(), JobFactory()
+    children = [schedule("echo", after=parent, serial_key=f"key{n}").pk for n in range(3)]
+    schedule("echo", after=other, serial_key="key0")
+    last = schedule("echo", after=[children[1], other])
+    assert listed(admin_client, f"after={parent.pk}&q=key0") == children[:1]
+    assert listed(admin_client, f"after={parent.pk}&before={last.pk}") == children[1:2]
+    assert listed(admin_client, f"after={parent.pk}&status=failed") == []
+
+    monkeypatch.setattr(selection, "CAP", 2)
+    assert str(admin_client.get(f"{JOBS}?after={parent.pk}").context["cl"].count) == "2+"
+    assert selection.Selection("default", after=parent.pk).walk(0, last.pk, 10) == children

@@ -81,7 +81,7 @@ def test_job_blocked_by_a_failure_is_a_problem_until_that_is_retried(crowd):
     schedule("echo", after=failed).cancel()
     assert problems() == {}
     schedule("echo", after=failed), schedule("echo", after=failed)
-    assert f"2 jobs are blocked by a failure: #{failed.pk}." in problems()["blocked"]
+    assert f"2 jobs are blocked by a failure, and wait for #{failed.pk}." in problems()["blocked"]
     failed.retry()
     assert problems() == {}
 
