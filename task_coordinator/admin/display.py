@@ -92,7 +92,8 @@ def payload(value: Any) -> SafeString:
 def gist(error: str) -> str:
     """The line of an error that says most: the exception that ends a traceback, or the first."""
     lines = error.strip().splitlines() or [""]
-    if not lines[0].startswith("Traceback"):
-        return lines[0]
-    frames = [n for n, line in enumerate(lines) if line.startswith("  File ")] or [0]
-    return next((line for line in lines[frames[-1] + 1 :] if line[:1].strip()), lines[-1])
+    telling = lines[0]
+    if telling.startswith("Traceback"):
+        frames = [n for n, line in enumerate(lines) if line.startswith("  File ")] or [0]
+        telling = next((line for line in lines[frames[-1] + 1 :] if line[:1].strip()), lines[-1])
+    return masking.masked_text(telling)

@@ -178,7 +178,7 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
         try:
             return masking.unmasked(self.cleaned_data["params"], self.instance.params)
         except LookupError:
-            message = _("A masked value has moved. Type the real value in place of the stars.")
+            message = _("A masked value has moved or changed. Type it in place of the stars.")
             raise forms.ValidationError(message) from None
 
     def _post_clean(self) -> None:

@@ -9,7 +9,7 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
 from task_coordinator import registry
-from task_coordinator.admin import display, job_list
+from task_coordinator.admin import display, job_list, masking
 from task_coordinator.durations import NO_LIMIT, format_duration
 from task_coordinator.health.figures import Count, roughly
 from task_coordinator.health.reasons import reasons
@@ -32,6 +32,7 @@ def context(admin: JobAdmin, job: Job, skipped: int) -> dict[str, Any]:
     history = Attempt.objects.using(using).filter(job=job.pk).order_by("-id")
     attempts = list(history[skipped : skipped + _ATTEMPTS_SHOWN + 1])
     has_more, attempts = len(attempts) > _ATTEMPTS_SHOWN, attempts[:_ATTEMPTS_SHOWN]
+    repeats_last_attempt = attempts and attempts[0].error == job.error
     return {
         "job": job,
         "title": f"{getattr(row, 'task', None) or job.method} #{job.pk}",
@@ -46,8 +47,7 @@ def context(admin: JobAdmin, job: Job, skipped: int) -> dict[str, Any]:
         ],
         "params": display.payload(job.params),
         "result": job.result is not None and display.payload(job.result),
-        # The last attempt shows the same text.
-        "error": "" if attempts and attempts[0].error == job.error else job.error,
+        "error": "" if repeats_last_attempt else masking.masked_text(job.error),
         "attempts": [
             {
                 "number": attempt.number,
@@ -55,7 +55,7 @@ def context(admin: JobAdmin, job: Job, skipped: int) -> dict[str, Any]:
                 "gist": display.gist(attempt.error),
                 "ended": display.relative(attempt.finished_at, now),
                 "took": roughly(_between(attempt.started_at, attempt.finished_at)),
-                "error": attempt.error,
+                "error": masking.masked_text(attempt.error),
             }
             for attempt in attempts
         ],

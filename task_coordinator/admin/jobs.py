@@ -149,7 +149,10 @@ class JobAdmin(CoordinatorAdmin):
         began = clock.now(self.database)
         job = self.scheduler.schedule(**form.arguments())
         if clock.aware(job.created_at) < began:
-            message = gettext("%s already has that key, so no job was added.") % job
+            message = gettext("The job %s already has that key, so no job was added.") % job
+            given = form.cleaned_data
+            if given["dedupe_key"] and not job.is_finished and job.params == given["params"]:
+                message += " " + gettext("It will run with these params.")
             self.log(request, job.pk, job, message)
             self.message_user(request, message, messages.WARNING)
         else:

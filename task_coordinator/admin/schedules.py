@@ -89,6 +89,10 @@ class ScheduleAdmin(CoordinatorAdmin):
     def has_run_permission(self, request: HttpRequest) -> bool:
         return self.may(request, "run_intervallock")
 
+    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
+        # A filter such as params__token__startswith would spell out a masked value.
+        return not lookup.startswith("params") and super().lookup_allowed(lookup, value, request)
+
     def get_urls(self) -> list[URLPattern]:
         view = require_POST(self.control_view)
         return [self.route("<int:pk>/act/<slug:name>/", view, "act"), *super().get_urls()]

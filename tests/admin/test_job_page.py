@@ -86,6 +86,25 @@ def test_secrets_are_masked_at_any_depth(admin_client):
     assert page.count("ann&quot;") == 2 and "s3cret" not in page
 
 
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://ann:s3cret@example.com/",
+        "redis://:s3cret@s3cret@example.com:6379/0",
+        "https://example.com:8443/?page=2&access_token=s3cret&to=a@example.org",
+    ],
+)
+def test_secrets_in_urls_are_masked_in_params_results_and_errors(admin_client, url):
+    job = JobFactory(status="failed", params={"to": [url]}, result=url, error=f"No answer: {url}")
+    Attempt.objects.create(
+        job=job, number=1, status="failed", error=f"Refused: {url}",
+        started_at=job.run_at, finished_at=job.run_at,
+    )  # fmt: skip
+    for address in (page_of(job), JOBS):
+        page = admin_client.get(address).text
+        assert "example.com" in page and "s3cret" not in page
+
+
 def test_large_payload_is_cut(admin_client):
     response = admin_client.get(page_of(JobFactory(params={"blob": "x" * 500_000})))
     assert "The rest is not shown" in response.text and len(response.text) < 100_000
@@ -94,6 +113,14 @@ def test_large_payload_is_cut(admin_client):
 @pytest.mark.parametrize("pk", ["404", "x", "9" * 30])
 def test_missing_job_is_explained(admin_client, pk):
     assert "may have been pruned" in text(admin_client.get(f"{JOBS}{pk}/change/", follow=True))
+
+
+def test_form_says_that_a_dedupe_key_has_replaced_params(admin_client):
+    job = schedule("echo", {"n": 1}, dedupe_key="same")
+    form = {"method": "echo", "params": '{"n": 2}', "dedupe_key": "same"}
+    page = text(admin_client.post(f"{JOBS}add/", form, follow=True))
+    assert f"echo #{job.pk} already has that key" in page and "run with these params" in page
+    assert Job.objects.get().params == {"n": 2}
 
 
 def test_form_schedules_a_job(staff):

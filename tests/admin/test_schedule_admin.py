@@ -88,6 +88,29 @@ def test_editing_keeps_the_secrets_that_it_does_not_show(admin_client):
     assert IntervalLock.objects.get().params == params | {"to": [{"password": "s3cret2", "n": 2}]}
 
 
+def test_editing_keeps_a_masked_url_only_while_it_is_unchanged(admin_client):
+    params = {"url": "https://ann:s3cret@example.com/", "token": None, "on": 1}
+    lock = every("digest", "echo", params, interval="1h")
+    shown = json.loads(admin_client.get(page_of(lock)).context["adminform"].form["params"].value())
+    assert shown["url"] == f"https://ann:{STARS}@example.com/"
+
+    def save(**changes):
+        form = FORM | {"interval": "1h", "params": json.dumps(shown | changes)}
+        return admin_client.post(page_of(lock), form)
+
+    assert "in place of the stars" in text(save(url=f"https://ann:{STARS}@example.org/"))
+    save(on=True)
+    stored = IntervalLock.objects.get().params
+    assert stored == params and stored["on"] is True
+
+
+def test_no_filter_reveals_masked_params(staff):
+    every("digest", "echo", {"token": "s3cret"}, interval="1h")
+    client = staff("view_intervallock")
+    assert client.get(f"{SCHEDULES}?params__token__startswith=s").status_code == 400
+    assert "digest" in text(client.get(f"{SCHEDULES}?method=echo"))
+
+
 def test_schedule_from_the_settings_is_read_only_until_it_leaves_them(admin_client, settings):
     settings.JOB_SCHEDULES = {"digest": {"method": "echo", "interval": "1min"}}
     lock = IntervalLockFactory(name="digest", declared_by=1, params={"token": "s3cret"})
