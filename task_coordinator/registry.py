@@ -151,12 +151,23 @@ def known() -> Mapping[str, Handler]:
     return with_follow_ups(entries())
 
 
+def parse_patterns(given: Any) -> list[str]:
+    """A name or glob, or several."""
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    values: list[Any] = [*given] if is_several else [given]
+    if not all(isinstance(value, str) for value in values):
+        raise InvalidValue(f"{quote(given)} is not a name, or a list of names.")
+    return values
+
+
 def select(methods: Iterable[str] | None, excluded: Iterable[str] = ()) -> dict[str, Handler]:
     """The handlers that names or globs choose, with their follow-ups. `None` chooses all."""
-    chosen = set(entries()) if methods is None else _matching(methods)
+    patterns = options.argument("methods", optional(parse_patterns), methods)
+    chosen = set(entries()) if patterns is None else _matching(patterns)
     chosen -= _matching(excluded)
     if not chosen:
-        cure = "Exclude fewer." if entries() else "Declare one in the JOB_HANDLERS setting."
+        cure = "Exclude fewer." if excluded else "Name one, or give None for all."
+        cure = cure if entries() else "Declare one in the JOB_HANDLERS setting."
         raise UnknownMethod(f"There is no method to serve. {cure}")
     return with_follow_ups(sorted(chosen))
 
@@ -165,6 +176,10 @@ def _matching(patterns: Iterable[str]) -> set[str]:
     names = set()
     for pattern in map(str.strip, patterns):
         found = {name for name in entries() if name == pattern or fnmatchcase(name, pattern)}
+        if not found and (method := pattern.partition(":")[0]) in entries():
+            raise UnknownMethod(
+                f"{quote(pattern)} is served with its method. Name {quote(method)} instead."
+            )
         if not found:
             raise _unknown(pattern)
         names |= found

@@ -18,7 +18,7 @@ from django.db import connections
 
 from task_coordinator import definitions, options, registry
 from task_coordinator.durations import Duration, parse_duration
-from task_coordinator.exceptions import InvalidTransition
+from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.execution import attempts, outcomes
 from task_coordinator.execution.hygiene import clean_context
 from task_coordinator.models import IntervalLock, Job
@@ -26,9 +26,10 @@ from task_coordinator.processor import stops
 from task_coordinator.processor.logs import Reporter
 from task_coordinator.registry import Handler
 from task_coordinator.scheduler import Scheduler
+from task_coordinator.spelling import quote
 from task_coordinator.store import claiming, clock, leases, promoter, recording, successes, ticks
 from task_coordinator.store import schedules as stored_schedules
-from task_coordinator.store.claims import Claim, Tether
+from task_coordinator.store.claims import SUCCEEDED, Claim, Tether
 
 __all__ = ["run_jobs", "time_out"]
 
@@ -48,7 +49,7 @@ def run_jobs(
     using: str | None = None,
 ) -> list[Job]:
     """Runs the due jobs, and those that fall due up to `until`. Returns them as they then are."""
-    handlers = registry.select([methods] if isinstance(methods, str) else methods)
+    handlers = registry.select(methods)
     most = options.argument("max_jobs", options.integer(1, 10**9), max_jobs)
     horizon = options.argument("until", _parse_until, until)
     using = Scheduler(using).database
@@ -70,6 +71,8 @@ def run_jobs(
 
 def time_out(job: Job) -> Job:
     """Acts out the death of the job's worker, without calling its handler. Refreshes the job."""
+    if not isinstance(job, Job):
+        raise InvalidValue(f"{quote(job)} is not a job. Load one with Job.objects.get(pk=...).")
     using = job.database
     job.refresh_from_db(using)
     handler = registry.known().get(job.method) or registry.declared(job.method)
@@ -208,9 +211,11 @@ def _attempt(using: str, claim: Claim, tether: Tether) -> BaseException | None:
         if tether.progress:
             recording.save_progress(using, tether.progress)
             tether.progress.clear()
+        if claim.saved is None and claim.outcome is SUCCEEDED:
+            claim.saved = successes.record(connections[using], [claim])
         if claim.saved is None:
             Reporter().outcomes(recording.record(using, [claim]).saved)
-        else:
+        elif claim.saved.total:
             Reporter().successes([claim])
             successes.announce_all(using, [claim])
     return exception

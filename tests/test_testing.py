@@ -82,6 +82,25 @@ def test_methods_and_pauses_are_heeded(settings):
 
 
 @outside_too
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ([], "Name one, or give None for all"),
+        ([1], r"methods: \[1\] is not a name"),
+        (5, "methods: 5 is not a name"),
+        ("echo:timeout", 'is served with its method. Name "echo"'),
+    ],
+)
+def test_wrong_choice_of_methods_is_explained(methods, message):
+    with pytest.raises((InvalidValue, UnknownMethod), match=message):
+        run_jobs(methods=methods)
+
+
+def test_time_out_of_an_id_is_explained():
+    with pytest.raises(InvalidValue, match="is not a job"):
+        time_out(schedule("echo").pk)
+
+
 def test_error_is_raised_once_it_is_recorded(settings):
     settings.JOB_HANDLERS = {"fail": handler("fail", handle_failure=ECHO)}
     job = schedule("fail")

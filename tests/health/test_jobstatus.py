@@ -48,8 +48,9 @@ def test_check_follows_max_wait():
     assert "has waited" in jobstatus("--max-wait", "1 Minute")
     with pytest.raises(CommandError, match="Found 1 problem"):
         jobstatus(check=True, max_wait="1min")
-    with pytest.raises(CommandError, match="has no unit"):
+    with pytest.raises(CommandError, match="has no unit") as refusal:
         jobstatus("--max-wait", "60")
+    assert refusal.value.returncode == 2
 
 
 def test_stored_name_cannot_drive_the_terminal():

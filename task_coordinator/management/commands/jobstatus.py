@@ -13,7 +13,7 @@ from task_coordinator.health import schedules
 from task_coordinator.health.figures import Count, roughly
 from task_coordinator.health.methods import MethodHealth
 from task_coordinator.health.report import MAX_WAIT, Report, report
-from task_coordinator.management.common import add_database_argument, flag, usable_database
+from task_coordinator.management.common import add_database_argument, usable_database
 from task_coordinator.models import IntervalLock
 from task_coordinator.store import census, clock
 
@@ -29,7 +29,6 @@ class Command(BaseCommand):
         parser.add_argument("--check", action="store_true", help="Exit 1 if there is a problem.")
         parser.add_argument(
             "--max-wait",
-            type=flag(parse_duration),
             default=MAX_WAIT,
             metavar="DURATION",
             help="A due job or a snapshot older than this is a problem. Default: 5min.",
@@ -40,7 +39,7 @@ class Command(BaseCommand):
         try:
             max_wait = parse_duration(options["max_wait"])
         except InvalidValue as error:
-            raise CommandError(f"--max-wait: {error}") from None
+            raise CommandError(f"--max-wait: {error}", returncode=2) from None
         using = usable_database(options["database"])
         state = report(using, max_wait)
         stored = IntervalLock.objects.using(using)

@@ -19,6 +19,7 @@ from task_coordinator.processor.child import Orders
 from task_coordinator.processor.reloader import Reloader
 from task_coordinator.processor.supervisor import Supervisor
 from task_coordinator.processor.upkeep import Upkeep
+from task_coordinator.registry import parse_patterns
 from task_coordinator.spelling import quote
 
 
@@ -29,13 +30,6 @@ class Flag(NamedTuple):
     parse: Parser
     help: str
     action: str = "store"
-
-
-def _parse_names(given: Any) -> list[str]:
-    values = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not all(isinstance(value, str) for value in values):
-        raise InvalidValue(f"{quote(given)} is not a name, or a list of names.")
-    return values
 
 
 def _parse_health_file(given: object) -> Path:
@@ -50,10 +44,10 @@ def _parse_health_file(given: object) -> Path:
 
 FLAGS = {
     "method": Flag(
-        "NAME", _parse_names, "Serve this method, or those of a glob. Default: all.", "append"
+        "NAME", parse_patterns, "Serve this method, or those of a glob. Default: all.", "append"
     ),
     "exclude_method": Flag(
-        "NAME", _parse_names, "Do not serve this method, or those of a glob.", "append"
+        "NAME", parse_patterns, "Do not serve this method, or those of a glob.", "append"
     ),
     "processes": Flag(
         "N", integer(1, 256), "Worker processes. Default: the CPU count, from 2 to 4."
