@@ -27,7 +27,7 @@ def hold_parents(using: str, parents: Mapping[int, bool]) -> tuple[dict[int, str
         return {}, []
     connection = connections[using]
     dialect = sql.dialect(connection)
-    ids = dialect.one_of(f"SELECT value FROM {dialect.each('ids', 'bigint')}")
+    ids = dialect.among("ids")
     rows = sql.run(
         connection,
         f"SELECT id, status FROM {tables.JOB} WHERE id {ids} ORDER BY id {dialect.key_share}",
@@ -184,8 +184,8 @@ def _statements(dialect: sql.Dialect) -> dict[str, str]:
         return f"""COALESCE((SELECT state FROM {links} WHERE {column} = value AND {condition}
             ORDER BY state {direction} LIMIT 1), '')"""
 
-    waits = f"""SELECT id FROM {links} WHERE parent_id {dialect.one_of(given)} AND state = 'waiting'
-        ORDER BY parent_id LIMIT {sql.BATCH} {waiting.lock_sql(dialect)}"""
+    waits = f"""SELECT id FROM {links} WHERE parent_id {dialect.among("ids")} AND state = 'waiting'
+        ORDER BY parent_id LIMIT {sql.BATCH} {dialect.skip_locked}"""
     released = f"{given} WHERE {state('parent_id', 'DESC')} <> 'waiting'"
     is_unfinished = f"(SELECT finished_at IS NULL FROM {tables.JOB} AS job WHERE job.id = job_id)"
     return {

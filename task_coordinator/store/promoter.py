@@ -94,7 +94,7 @@ def _review_marks(using: str) -> tuple[int, int]:
 def _marked_sql(dialect: sql.Dialect) -> str:
     return f"""SELECT id, serial_key, turn, awaited AND finished_at IS NOT NULL FROM {tables.JOB}
         WHERE ({tables.TO_REVIEW}) AND id > CAST(%(after)s AS bigint)
-        ORDER BY id LIMIT {sql.BATCH} {waiting.lock_sql(dialect)}"""
+        ORDER BY id LIMIT {sql.BATCH} {dialect.skip_locked}"""
 
 
 @cache

@@ -8,7 +8,7 @@ from functools import cache
 
 from django.db import connections
 
-from task_coordinator.store import sql, tables, waiting, wakeups
+from task_coordinator.store import sql, tables, wakeups
 
 
 def sweep(using: str) -> int:
@@ -29,11 +29,11 @@ def _statements(dialect: sql.Dialect) -> list[tuple[str, str]]:
     """Each search starts from the blocked jobs, so that history costs it nothing."""
     job, links = tables.JOB, "task_coordinator_dependency"
     blocked = f"{job} WHERE status = 'blocked' AND NOT (status = 'ready')"
-    given = dialect.one_of(f"SELECT value FROM {dialect.each('ids', 'bigint')}")
+    given = dialect.among("ids")
 
     def mark(table: str, column: str, value: str) -> str:
         waits = f"""SELECT id FROM {table} WHERE id {given} AND {column} || '' = 'waiting'
-            {waiting.lock_sql(dialect)}"""
+            {dialect.skip_locked}"""
         return f"""UPDATE {table} SET {column} = '{value}'
             WHERE id {dialect.one_of(waits)} RETURNING id"""
 

@@ -174,7 +174,7 @@ def _lock_sql(dialect: sql.Dialect) -> str:
 
 @cache
 def _running_sql(dialect: sql.Dialect) -> str:
-    ids = dialect.one_of(f"SELECT value FROM {dialect.each('ids', 'bigint')}")
+    ids = dialect.among("ids")
     return f"SELECT interval_lock_id FROM {_UNFINISHED_RUNS} AND interval_lock_id {ids}"
 
 

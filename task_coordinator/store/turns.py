@@ -12,7 +12,7 @@ from typing import Any
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from task_coordinator.store import sql, tables, transitions, waiting, wakeups
+from task_coordinator.store import sql, tables, transitions, wakeups
 
 MARKS = ("asking", "held")
 
@@ -63,8 +63,8 @@ def _run(
 @cache
 def _statements(dialect: sql.Dialect) -> dict[str, str]:
     """Hand-written, since a review stands between the end of one job and the start of the next."""
-    job, now, lock = tables.JOB, dialect.now, waiting.lock_sql(dialect)
-    ids = f"id {dialect.one_of('SELECT value FROM ' + dialect.each('each', 'bigint'))}"
+    job, now, lock = tables.JOB, dialect.now, dialect.skip_locked
+    ids = f"id {dialect.among('each')}"
     share = dialect.key_share and f"{dialect.key_share} SKIP LOCKED"
 
     def per_key(subquery: str) -> str:

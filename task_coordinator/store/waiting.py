@@ -42,7 +42,7 @@ def expire(using: str) -> int:
     with sql.writing(using) as connection:
         dialect = sql.dialect(connection)
         late = f"""SELECT id FROM {tables.JOB} WHERE {EXPIRING} AND expires_at <= {dialect.now}
-            ORDER BY expires_at LIMIT {sql.BATCH} {lock_sql(dialect)}"""
+            ORDER BY expires_at LIMIT {sql.BATCH} {dialect.skip_locked}"""
         ids = [pk for (pk,) in sql.run(connection, late, {})]
         cancel(using, ids, EXPIRED)
     return len(ids)
@@ -68,11 +68,6 @@ def having(using: str, ids: Collection[int], statuses: Collection[str]) -> Query
 def unlocked(jobs: QuerySet[tables.Job]) -> QuerySet[tables.Job]:
     """Locks the jobs, and passes over those that a caller's open transaction holds."""
     return jobs.select_for_update(skip_locked=True, no_key=True)
-
-
-def lock_sql(dialect: sql.Dialect) -> str:
-    """`unlocked`, for hand-written statements."""
-    return dialect.key_share and "FOR NO KEY UPDATE SKIP LOCKED"
 
 
 def erase(rows: QuerySet[Any]) -> int:
