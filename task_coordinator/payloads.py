@@ -15,6 +15,7 @@ from uuid import UUID
 
 from django.db.models import Model
 from django.utils.datastructures import MultiValueDict
+from django.utils.functional import Promise
 
 from task_coordinator.exceptions import InvalidParams
 from task_coordinator.spelling import quote
@@ -111,6 +112,8 @@ def _write(value: object, room: int, depth: int) -> str:
         return f'"{value}"'
     if isinstance(value, Model):
         raise _Refusal(f"is a model instance ({type(value).__name__}). Pass its primary key.")
+    if isinstance(value, Promise):
+        raise _Refusal("is a lazy string. Pass str() of it.")
     cure = "Pass a list." if isinstance(value, set | frozenset) else "Pass plain JSON data."
     raise _Refusal(f"is {_kind(value)}, which JSON cannot hold. {cure}")
 

@@ -30,7 +30,6 @@ RunAt: TypeAlias = datetime | Callable[[Params], datetime | None] | None
 Parents: TypeAlias = Job | int | Iterable[Job | int] | None
 
 _NOW = timedelta(0)
-_KEYS = ("idempotency_key", "dedupe_key", "serial_key")
 
 
 class JobOptions(TypedDict, total=False):
@@ -180,7 +179,7 @@ def _apply(
     if "expires" in keywords:
         new.expires = argument("expires", limit, keywords["expires"])
     new.idempotency_key, new.dedupe_key, new.serial_key = (
-        per_job(name, options.parse_key) for name in _KEYS
+        per_job(name, options.parse_key) for name in adding.KEYS
     )
     new.parents = {
         pk: name == "after"

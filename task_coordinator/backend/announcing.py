@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from typing import TYPE_CHECKING, Any
 
 from django.core.signals import setting_changed
@@ -11,6 +10,7 @@ from django.dispatch import Signal
 from task_coordinator import queues, registry
 from task_coordinator.backend import calls, results
 from task_coordinator.backend.framework import InvalidTask, TaskResult, signals, task_backends
+from task_coordinator.processor.threads import is_processor_thread
 from task_coordinator.signals import job_finished
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class _Relay:
 
     def _receive(self, job: Job, **_: object) -> None:
         if not is_heard(signals.task_finished):
-            if threading.current_thread().name.startswith("coordinator "):
+            if is_processor_thread():
                 self.switch(on=False)
         elif job.method in registry.task_queues():
             try:

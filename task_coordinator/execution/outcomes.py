@@ -7,6 +7,7 @@ from task_coordinator import payloads
 from task_coordinator.conf import conf
 from task_coordinator.durations import parse_duration
 from task_coordinator.exceptions import Abort, InvalidValue, Snooze
+from task_coordinator.statuses import FAILURES
 from task_coordinator.store.claims import SUCCEEDED, Claim, Outcome
 
 _REPORTED_FAILURE = 'The handler returned "success": false.'
@@ -46,7 +47,7 @@ def of_stop(stop: Outcome, exception: BaseException | None) -> Outcome:
 
 def conclude(claim: Claim, outcome: Outcome) -> None:
     """Gives the claim its outcome, with a delay if the job gets another attempt."""
-    is_setback = outcome.kind in ("failed", "timed-out")
+    is_setback = outcome.kind in FAILURES
     if is_setback and claim.may_retry and not isinstance(outcome.exception, Abort):
         claim.job.error = outcome.error
         outcome = replace(outcome, delay=claim.handler.retry_delay(claim.job))

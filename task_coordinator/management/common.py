@@ -1,9 +1,6 @@
 """What the commands share."""
 
-from argparse import ArgumentTypeError
-from collections.abc import Callable
 from contextlib import closing
-from typing import TypeVar
 
 from django.core.management.base import CommandError, CommandParser
 from django.db import Error, connections
@@ -13,20 +10,6 @@ from task_coordinator.checks import database_mistakes
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.scheduler import Scheduler
 from task_coordinator.store import sessions
-
-T = TypeVar("T")
-
-
-def flag(parser: Callable[[str], T]) -> Callable[[str], T]:
-    """Makes argparse print a parser's own message."""
-
-    def parse(text: str) -> T:
-        try:
-            return parser(text)
-        except InvalidValue as error:
-            raise ArgumentTypeError(str(error)) from None
-
-    return parse
 
 
 def add_database_argument(parser: CommandParser) -> None:

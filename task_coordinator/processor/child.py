@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +23,7 @@ from django.db.backends.signals import connection_created
 from task_coordinator.exceptions import UnknownMethod
 from task_coordinator.processor.bell import Bell
 from task_coordinator.processor.board import Board
+from task_coordinator.processor.threads import new_thread
 
 logger = logging.getLogger("task_coordinator")
 
@@ -93,7 +93,7 @@ def _serve(orders: Orders, processor: int, number: int, board: Board, bell: Bell
     gc.freeze()  # Or every full collection would walk all of Django.
     gc.set_threshold(10_000)  # Or the jobs of one round would set off several.
     worker.start()
-    threading.Thread(target=watch, name="coordinator watch", daemon=True).start()
+    new_thread("watch", watch).start()
     main_thread.serve()
 
 
@@ -117,7 +117,7 @@ def _die_with_parent() -> None:
         parent.join()
         os.killpg(0, signal.SIGKILL)
 
-    threading.Thread(target=wait, name="coordinator lifeline", daemon=True).start()
+    new_thread("lifeline", wait).start()
 
 
 _watched: WeakSet[psycopg.Connection[Any]] = WeakSet()

@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from task_coordinator.execution.hygiene import Connections
+from task_coordinator.processor.threads import new_thread
 
 
 class Companion(Executor):
@@ -21,7 +22,7 @@ class Companion(Executor):
     def __init__(self, adopt: Callable[[Connections], None]) -> None:
         self._adopt = adopt
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="coordinator slot", daemon=True)
+        self._thread = new_thread("slot", self._run)
         self._first_call = threading.Lock()
 
     @property

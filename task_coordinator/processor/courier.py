@@ -2,13 +2,13 @@
 
 import logging
 import queue
-import threading
 
 from django.dispatch import Signal
 
 from task_coordinator import signals
 from task_coordinator.execution.hygiene import Connections, clean_context
 from task_coordinator.models import Job
+from task_coordinator.processor.threads import new_thread
 
 logger = logging.getLogger("task_coordinator")
 
@@ -19,7 +19,7 @@ _PATIENCE = 10.0
 class Courier:
     def __init__(self) -> None:
         self._queue: queue.Queue[tuple[Signal, Job] | None] = queue.Queue()
-        self._thread = threading.Thread(target=self._run, name="coordinator courier", daemon=True)
+        self._thread = new_thread("courier", self._run)
 
     @property
     def backlog(self) -> int:

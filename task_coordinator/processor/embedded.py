@@ -15,6 +15,7 @@ from task_coordinator.processor.bell import Bell
 from task_coordinator.processor.board import GRACE, MOST_SLOTS, Board
 from task_coordinator.processor.dispatcher import Lifespan
 from task_coordinator.processor.recovery import Remains
+from task_coordinator.processor.threads import is_processor_thread, new_thread
 from task_coordinator.processor.upkeep import Post, Upkeep
 from task_coordinator.processor.worker import Worker
 from task_coordinator.scheduler import Scheduler
@@ -29,7 +30,7 @@ class Processor:
         concurrency: int = 1,
         using: str | None = None,
     ) -> None:
-        self._handlers = registry.select([methods] if isinstance(methods, str) else methods)
+        self._handlers = registry.select(methods)
         self._slots = options.argument("concurrency", options.integer(1, MOST_SLOTS), concurrency)
         self._scheduler = Scheduler(using)
         self._lock = threading.Lock()
@@ -51,9 +52,7 @@ class Processor:
             if not self.is_running:
                 upkeep = Upkeep(self._scheduler.database, self._handlers, self._slots)
                 post = Post(Board(bytearray(Board.size(self._slots)), self._slots), Bell())
-                thread = threading.Thread(
-                    target=self._run, args=(upkeep, post), name="coordinator watch", daemon=True
-                )
+                thread = new_thread("watch", self._run, upkeep, post)
                 self._running = thread, post
                 thread.start()
                 atexit.register(self._stop_at_exit)
@@ -70,7 +69,7 @@ class Processor:
         board.stopping = board.draining = True
         bell.ring()
         # A handler or receiver that stops its own processor would wait for itself.
-        if not threading.current_thread().name.startswith("coordinator "):
+        if not is_processor_thread():
             thread.join()
         atexit.unregister(self._stop_at_exit)
 

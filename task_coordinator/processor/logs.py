@@ -10,6 +10,7 @@ from math import inf
 
 from task_coordinator.durations import format_duration
 from task_coordinator.payloads import storable
+from task_coordinator.statuses import FAILURES
 from task_coordinator.store.claims import Claim
 
 logger = logging.getLogger("task_coordinator")
@@ -60,7 +61,7 @@ class Reporter:
             delay = format_duration(
                 timedelta(seconds=round((outcome.delay or timedelta(0)).total_seconds(), 1))
             )
-            if outcome.kind in ("failed", "timed-out") and status != "cancelled":
+            if outcome.kind in FAILURES and status != "cancelled":
                 is_final = outcome.delay is None
                 _log(
                     logging.ERROR if is_final else logging.WARNING,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import socket
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from django.db import Error, connections
 
 from task_coordinator.processor.bell import Bell
 from task_coordinator.processor.courier import Courier
+from task_coordinator.processor.threads import new_thread
 from task_coordinator.store import announcements, sessions, wakeups
 
 logger = logging.getLogger("task_coordinator")
@@ -59,7 +59,7 @@ class Loop:
         self._cuts = self._errors = 0
         self._busy_since = inf
         self._is_stopping = False
-        self._thread = threading.Thread(target=self._run, name=f"coordinator {role}", daemon=True)
+        self._thread = new_thread(role, self._run)
 
     def start(self) -> None:
         self._thread.start()

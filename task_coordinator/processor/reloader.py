@@ -12,7 +12,6 @@ import os
 import signal
 import sys
 import sysconfig
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -29,6 +28,7 @@ from django.utils.autoreload import iter_all_python_module_files
 
 from task_coordinator.processor.bell import Bell
 from task_coordinator.processor.child import STOP_SIGNALS
+from task_coordinator.processor.threads import new_thread
 
 logger = logging.getLogger("task_coordinator")
 
@@ -87,7 +87,7 @@ class Reloader:
 
 def _main(command: str, options: Mapping[str, Any]) -> None:
     os.setpgid(0, 0)  # Or one Ctrl-C would come twice: from the terminal, and from the reloader.
-    threading.Thread(target=_stop_with_parent, name="coordinator lifeline", daemon=True).start()
+    new_thread("lifeline", _stop_with_parent).start()
     django.setup()
     try:
         call_command(command, **options)

@@ -19,6 +19,7 @@ from task_coordinator.exceptions import Interrupted
 from task_coordinator.execution import attempts
 from task_coordinator.execution.hygiene import Connections, clean_context
 from task_coordinator.processor.companion import Companion
+from task_coordinator.processor.threads import new_thread
 from task_coordinator.store.claims import Claim, Outcome
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ class ThreadRunner(Runner):
         self._is_dismissed = False
 
     def start(self) -> None:
-        threading.Thread(target=self.serve, name="coordinator slot", daemon=True).start()
+        new_thread("slot", self.serve).start()
 
     def wake(self) -> None:
         self._gate.release()

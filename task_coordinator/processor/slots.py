@@ -20,6 +20,7 @@ from task_coordinator.execution import outcomes
 from task_coordinator.processor import runners, stops
 from task_coordinator.processor.board import Board
 from task_coordinator.processor.runners import MainRunner, Runner, TaskRunner, ThreadRunner
+from task_coordinator.processor.threads import new_thread
 from task_coordinator.store.claims import Claim, Outcome
 
 logger = logging.getLogger("task_coordinator")
@@ -136,10 +137,7 @@ class Slots:
     def _new_task(self) -> Runner:
         if self._loop is None:
             self._loop = loop = asyncio.new_event_loop()
-            name = "coordinator event loop"
-            threading.Thread(
-                target=runners.run_event_loop, args=[loop], name=name, daemon=True
-            ).start()
+            new_thread("event loop", runners.run_event_loop, loop).start()
         return TaskRunner(self._tasks, self._loop)
 
 

@@ -20,7 +20,7 @@ from task_coordinator.store.rows import Rows, build_jobs, derive
 Due: TypeAlias = datetime | timedelta
 Key: TypeAlias = str | list[str | None] | None
 
-_KEYS = ("idempotency_key", "dedupe_key", "serial_key")
+KEYS = ("idempotency_key", "dedupe_key", "serial_key")
 _RESERVE = {
     sql.POSTGRESQL: f"""
         SELECT {sql.POSTGRESQL.now}, string_agg(
@@ -68,6 +68,10 @@ def add(using: str, new: NewJobs) -> list[tables.Job]:
             statuses = set(rows.each("status"))
             wakeups.send(connection, *{_topic(status, new.method) for status in statuses})
             return jobs
+    # A call that is repeated gets its first answer, though the parents have since been pruned.
+    wanted = Rows(len(new.params), key=new.idempotency_key).each("key")
+    if twins := keys.existing(using, new.method, wanted):
+        return twins
     # Raised outside the block, so that the caller's transaction stays usable.
     raise InvalidValue(
         f"There is no job {missing[0]} to wait for in the database {using!r}."
@@ -110,7 +114,7 @@ def _add_one(connection: Any, new: NewJobs) -> list[tables.Job]:
     """The commonest call, in one round trip. It adds nothing if the job has a twin."""
     due = _only(new.due)
     run_at, delay = (None, due // MICROSECOND) if isinstance(due, timedelta) else (due, None)
-    keyed = {name: key for name in _KEYS if (key := _only(getattr(new, name)))}
+    keyed = {name: key for name in KEYS if (key := _only(getattr(new, name)))}
     values: dict[str, Any] = {
         "method": new.method,
         "params": new.params[0],

@@ -38,6 +38,15 @@ def add(using: str, rows: Rows) -> tuple[list[tables.Job], list[int]]:
     return [latest[job.id] for job in jobs], sorted(added)
 
 
+def existing(using: str, method: str, keys: list[str | None]) -> list[tables.Job]:
+    """The job with each idempotency key, or nothing unless every key has one."""
+    stored = tables.jobs(using).filter(method=method)
+    twins: dict[str | None, tables.Job] = {}
+    for batch in sql.batches(keys):
+        twins |= _by_key(stored, "idempotency_key", [*batch])
+    return [twins[key] for key in keys] if twins.keys() >= set(keys) else []
+
+
 def _find_twins(using: str, jobs: list[tables.Job], indexes: Sequence[int]) -> list[int]:
     """Replaces jobs by their twins, and returns the indexes of those that have none."""
     stored = tables.jobs(using).filter(method=jobs[0].method)

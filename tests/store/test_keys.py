@@ -5,6 +5,7 @@ import pytest
 from django.db import IntegrityError, transaction
 
 from task_coordinator import schedule, schedule_many
+from task_coordinator.exceptions import InvalidValue
 from task_coordinator.models import Job
 from tests.support import concurrently, handler, wait_until
 from tests.support.factories import JobFactory
@@ -147,3 +148,13 @@ def test_twin_that_is_claimed_during_the_call_leaves_a_new_job(background, calle
     assert waiting.result(30).pk != twin.pk
     adder.end(commit=True)
     assert [claim.job.params, background.claim()[0].job.params] == [{"n": 1}, {"n": 2}]
+
+
+def test_repeated_call_finds_its_job_though_the_parent_is_gone(db):
+    parent = JobFactory(status="succeeded")
+    first = schedule("echo", idempotency_key="k", after=parent)
+    parent.delete()
+
+    assert schedule("echo", idempotency_key="k", after=parent.pk) == first
+    with pytest.raises(InvalidValue, match="no job"):
+        schedule("echo", idempotency_key="other", after=parent.pk)
