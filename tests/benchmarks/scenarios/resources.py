@@ -84,7 +84,7 @@ def drain_rate(system, jobs):
 
 
 MILLION = Trial(RETRYABLE.system, long_drain, 1_000_000, once=True)
-IDLE = Trial(Ours(), idle_cpu, 0, once=True)
+IDLE = Trial(Ours(), idle_cpu, 0)
 
 SCENARIOS = [
     Scenario(
@@ -122,7 +122,7 @@ SCENARIOS = [
     Scenario(
         "idle-schedules",
         "An idle processor and its database backends, with 10,000 schedules",
-        Trial(Ours(), idle_cpu, 10_000, once=True),
+        Trial(Ours(), idle_cpu, 10_000),
         [IDLE.called("no schedules")],
         must=within(0.1),
         unit="% of a core",
