@@ -77,7 +77,7 @@ def time_out(job: Job) -> Job:
     job.refresh_from_db(using)
     handler = registry.known().get(job.method) or registry.declared(job.method)
     if job.status == "running":
-        claim = Claim(job, job.claim, handler, time.monotonic())  # type: ignore[arg-type]
+        claim = Claim.on(job, job.claim, handler, time.monotonic())  # type: ignore[arg-type]
     else:
         claim = _claim_out_of_turn(using, job, handler)
     outcomes.conclude(claim, stops.crashed(-signal.SIGKILL))

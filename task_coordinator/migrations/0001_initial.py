@@ -6,7 +6,7 @@ from django.db import migrations, models
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 
 
-def tune_autovacuum(apps: object, schema_editor: BaseDatabaseSchemaEditor) -> None:
+def tune_storage(apps: object, schema_editor: BaseDatabaseSchemaEditor) -> None:
     """By default autovacuum waits until a fifth of a table is dead, however long its history."""
     if schema_editor.connection.vendor == "postgresql":
         schema_editor.execute(
@@ -15,6 +15,8 @@ def tune_autovacuum(apps: object, schema_editor: BaseDatabaseSchemaEditor) -> No
             " autovacuum_vacuum_insert_scale_factor = 0.05, autovacuum_analyze_scale_factor = 0.05,"
             " autovacuum_vacuum_cost_limit = 1000, vacuum_index_cleanup = on, vacuum_truncate = off)"
         )
+        # Each job enters this index three times: when it is added, claimed and ended.
+        schema_editor.execute("ALTER INDEX task_coordinator_job_pkey SET (fillfactor = 40)")
 
 
 class Migration(migrations.Migration):
@@ -624,5 +626,5 @@ class Migration(migrations.Migration):
                 condition=models.Q(("state", "check")), fields=["id"], name="tc_dependency_check"
             ),
         ),
-        migrations.RunPython(tune_autovacuum, migrations.RunPython.noop),
+        migrations.RunPython(tune_storage, migrations.RunPython.noop),
     ]

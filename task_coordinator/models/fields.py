@@ -14,6 +14,8 @@ from task_coordinator.exceptions import InvalidValue
 from task_coordinator.payloads import Encoded, PayloadEncoder
 from task_coordinator.store import clock
 
+_decode = json.JSONDecoder().raw_decode
+
 
 class InstantField(models.DateTimeField):
     """Stored in UTC even without USE_TZ, where local time repeats an hour each year."""
@@ -57,9 +59,10 @@ class _DecodedOnDemand(DeferredAttribute):
     def __get__(self, instance: Any, cls: Any = None) -> Any:
         if instance is None:
             return self
-        value = super().__get__(instance, cls)
+        values, name = instance.__dict__, self.field.attname
+        value = values[name] if name in values else super().__get__(instance, cls)
         if type(value) is Encoded:
-            value = vars(instance)[self.field.attname] = json.loads(value)
+            value = values[name] = _decode(value)[0]
         return value
 
     def __set__(self, instance: Any, value: Any) -> None:

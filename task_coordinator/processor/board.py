@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 #: Seconds between interrupting a handler and killing its process.
 GRACE = 2.0
 #: The most jobs that a worker claims ahead.
-MOST_AHEAD = 1000
+MOST_AHEAD = 2000
 MOST_SLOTS = 10_000
 
 # A record begins and ends with its job's id, so that a reader can tell one that is half written.

@@ -28,6 +28,8 @@ from task_coordinator.store.claims import Claim, Recorded
 HAND_BACK_AFTER = 0.15
 #: While jobs queue or run, the longest that an outcome or a report of progress waits.
 FLUSH_EVERY = 0.05
+#: The round after a batch of this size is sent early, for the database to work while slots do.
+LARGE_BATCH = 100
 #: While there are other jobs to claim, how often to pass on turns and check dependencies.
 PROMOTE_EVERY = 0.02
 
@@ -63,6 +65,8 @@ class Dispatcher(Chore):
         #: Every claim from its arrival until it is recorded, by its job's id and its token.
         self._held: set[tuple[int, int]] = set()
         self._unrecorded: list[Claim] = []
+        #: A large batch waits here for one step. Once slots had it, they would keep the GIL.
+        self._parked: list[Claim] = []
         #: After an error, outcomes go the way that can tell whether they were saved already.
         self._is_careful = False
         self._next_sweep = self._promote_by = inf
@@ -122,7 +126,11 @@ class Dispatcher(Chore):
         """Records what can share a round, claims for the free slots, and tells if it got any."""
         succeeded = [] if self._is_careful else self._unrecorded
         free, room = self._capacity(len(succeeded), now)
-        request = self._lanes.choose(free, room) if free else None
+        is_early = 0 < len(self._parked) == len(self._held) - len(succeeded)
+        request = self._lanes.choose(free, room) if free or (is_early and room) else None
+        if self._parked:
+            self._slots.give(self._parked)
+            self._parked = []
         if request:
             self._board.busy = True
             done = claiming.claim(self._using, self._claimant, request, succeeded)
@@ -142,7 +150,10 @@ class Dispatcher(Chore):
             self._settle_successes(succeeded, recorded)
         if claims and self._board.may_start(now, time.monotonic()):
             self._to_wake.discard(claims[0].handler.method)
-            self._slots.give(claims)
+            if len(claims) >= max(LARGE_BATCH, request.free + 1 if request else 0):
+                self._parked = claims
+            else:
+                self._slots.give(claims)
         else:  # If the lease lapsed while the reply was on its way, they may be another's by now.
             self._slots.finished.extend(claims)
         return bool(claims)
@@ -210,6 +221,8 @@ class Dispatcher(Chore):
             self._reporter.flush(at_once=True)
             board.draining = board.done = True
             self.done.set()
+        if self._parked:
+            return 0
         waits = [self._reporter.flush(), self._next_sweep - now, self._promote_by - now, 1]
         if self._unrecorded or self._slots.has_queue() or self._slots.finished or has_backlog:
             waits.append(FLUSH_EVERY)

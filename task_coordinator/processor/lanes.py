@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, groupby
 from math import ceil, inf
+from operator import attrgetter
 
 from task_coordinator.conf import conf
 from task_coordinator.processor.board import MOST_AHEAD
@@ -61,13 +62,14 @@ class Lanes:
             method, worst_rank = order[0][2], order[1][0]
             peers = sum(rank == order[0][0] for rank, _, _ in order)
         lane = lanes[method]
-        lane.last_turn = next(self._turns)
         if lane.pace > AHEAD / 4:
             free = ceil(free / peers)  # Slow jobs of one method must not take every free slot.
         ahead = 0
         if lane.handler.claims_ahead and lane.pace <= AHEAD:
-            ahead = min(int(self._slots * AHEAD / lane.pace), lane.reach, MOST_AHEAD)
-        most = min(free + ahead, room)
+            ahead = min(int(self._slots * AHEAD / lane.pace), lane.reach, MOST_AHEAD // 2)
+        if not (most := min(free + ahead, room)):
+            return None
+        lane.last_turn = next(self._turns)
         return Request(lane.handler, min(free, most), most, positions[method], worst_rank)
 
     def update(self, request: Request, done: Round) -> None:
@@ -82,6 +84,8 @@ class Lanes:
             self._positions[method] = done.position or request.position
         elif done.position:
             self._positions[method] = done.position
+        elif not request.free:
+            pass  # Its next job may only be one that needs a free slot.
         elif request.worst_rank != claiming.LAST_RANK:
             # It may have jobs of lower priority, which must still go before yet lower ones.
             self._positions[method] = claiming.START._replace(rank=request.worst_rank + 1)
@@ -90,18 +94,15 @@ class Lanes:
             del self._positions[method]
 
     def measure(self, claims: Sequence[Claim]) -> None:
-        """Learns from finished jobs. Those of one round are nearly always of one method."""
-        start = 0
-        for end in range(1, len(claims) + 1):
-            if end == len(claims) or claims[end].handler is not claims[start].handler:
-                lane = self._lanes[claims[start].handler.method]
-                spent = sum([claim.ended - claim.started for claim in claims[start:end]])
-                pace = max(spent / (end - start), 1e-6)
-                # A slowdown counts at once, and is forgotten by halves.
-                lane.pace = pace if lane.pace == inf else max(pace, (pace + lane.pace) / 2)
-                if lane.rests_until == inf:
-                    lane.rests_until = 0
-                start = end
+        """Learns from finished jobs."""
+        for method, group in groupby(claims, attrgetter("handler.method")):
+            lane = self._lanes[method]
+            spent = [claim.ended - claim.started for claim in group]
+            pace = max(sum(spent) / len(spent), 1e-6)
+            # A slowdown counts at once, and is forgotten by halves.
+            lane.pace = pace if lane.pace == inf else max(pace, (pace + lane.pace) / 2)
+            if lane.rests_until == inf:
+                lane.rests_until = 0
 
     def slow_down(self, handed_back: Iterable[Claim]) -> None:
         for method in {claim.handler.method for claim in handed_back}:

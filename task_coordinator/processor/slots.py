@@ -16,6 +16,7 @@ from copy import copy
 from dataclasses import replace
 from math import inf
 
+from task_coordinator import signals
 from task_coordinator.execution import outcomes
 from task_coordinator.processor import runners, stops
 from task_coordinator.processor.board import Board
@@ -201,6 +202,8 @@ class Crew:
             with runner.lock:
                 if runner.is_abandoned:
                     return
+        if claim.outcome.kind == "succeeded" and not signals.job_finished.receivers:
+            claim.drop_job()
         self.slots.finished.append(claim)
 
     def mourn(self) -> None:

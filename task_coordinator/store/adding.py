@@ -14,7 +14,7 @@ from task_coordinator.durations import MICROSECOND
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.payloads import Encoded
 from task_coordinator.store import clock, dependencies, keys, sql, tables, transitions, wakeups
-from task_coordinator.store.rows import Rows, build_jobs, derive
+from task_coordinator.store.rows import Rows, derive, job_builder
 
 #: A time, or a delay from the database's present.
 Due: TypeAlias = datetime | timedelta
@@ -112,19 +112,19 @@ def _rows(using: str, new: NewJobs, has_needs: bool) -> Rows:
 
 def _add_one(connection: Any, new: NewJobs) -> list[tables.Job]:
     """The commonest call, in one round trip. It adds nothing if the job has a twin."""
-    due = _only(new.due)
-    run_at, delay = (None, due // MICROSECOND) if isinstance(due, timedelta) else (due, None)
-    keyed = {name: key for name in KEYS if (key := _only(getattr(new, name)))}
-    values: dict[str, Any] = {
-        "method": new.method,
-        "params": new.params[0],
-        "priority": new.priority,
-    }
-    values |= {"timeout": new.timeout, **keyed}
-    params = {**values, "run_at": run_at, "delay": delay}
+    values: dict[str, Any] = {"method": new.method, "params": new.params[0]}
+    values["priority"] = new.priority
+    for name in ("timeout", *KEYS):
+        if (value := getattr(new, name)) is not None and (value := _only(value)) is not None:
+            values[name] = value
+    params = values.copy()
+    if isinstance(due := _only(new.due), datetime):
+        params["run_at"] = due
+    elif due:
+        params["delay"] = due // MICROSECOND
     if new.expires:
         params["expires"] = new.expires // MICROSECOND
-    rows = sql.run(connection, _add_one_sql(tuple(keyed), bool(new.expires)), params, prepare=True)
+    rows = sql.run(connection, _add_one_sql(tuple(params)), params, prepare=True)
     if not rows:
         return []
     pk, status, turn, created_at, due_at = rows[0]
@@ -136,22 +136,27 @@ def _add_one(connection: Any, new: NewJobs) -> list[tables.Job]:
     values |= {"created_at": clock.for_users(created_at), "run_at": clock.for_users(due_at)}
     if new.expires:
         values["expires_at"] = clock.for_users(due_at + new.expires)
-    return build_jobs(connection.alias, values, (), [()])
+    return [job_builder(connection.alias, values, ())(())]
 
 
 @cache
-def _add_one_sql(keyed: tuple[str, ...], expires: bool) -> str:
+def _add_one_sql(given: tuple[str, ...]) -> str:
+    """A statement for each set of options, so that a job pays for none that it does not use."""
     now, later = sql.POSTGRESQL.now, sql.POSTGRESQL.later
-    # In microseconds, as an interval's days would follow the session's clock changes.
-    due = f"COALESCE(%(run_at)s::timestamptz, {later(now, '%(delay)s::bigint')})"
-    columns = {name: f"%({name})s" for name in ("method", "params", "priority", "timeout", *keyed)}
+    due = "%(run_at)s::timestamptz" if "run_at" in given else now
+    if "delay" in given:
+        # In microseconds, as an interval's days would follow the session's clock changes.
+        due = later(now, "%(delay)s::bigint")
+    columns = {name: f"%({name})s" for name in given if name not in ("delay", "expires")}
     columns |= {"created_at": now, "run_at": due}
-    columns |= transitions.add_sql(f"{due} > {now}", "serial_key" in keyed)
-    if expires:
+    columns |= transitions.add_sql(
+        "false" if due == now else f"{due} > {now}", "serial_key" in given
+    )
+    if "expires" in given:
         columns["expires_at"] = later(due, "%(expires)s::bigint")
+    may_have_twin = "idempotency_key" in given or "dedupe_key" in given
     return f"""INSERT INTO {tables.JOB} ({", ".join(columns)})
-        VALUES ({", ".join(columns.values())})
-        {"ON CONFLICT DO NOTHING" if set(keyed) - {"serial_key"} else ""}
+        VALUES ({", ".join(columns.values())}) {"ON CONFLICT DO NOTHING" if may_have_twin else ""}
         RETURNING id, status, turn, created_at, run_at"""
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
@@ -16,7 +16,6 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import BooleanField, F, Func, IntegerField
 from django.db.models.expressions import RawSQL
 
-from task_coordinator.durations import MICROSECOND
 from task_coordinator.payloads import Encoded
 from task_coordinator.registry import Handler
 from task_coordinator.store import (
@@ -29,15 +28,15 @@ from task_coordinator.store import (
     transitions,
     wakeups,
 )
-from task_coordinator.store.claims import NOTHING, Claim, Recorded, Tether
-from task_coordinator.store.rows import build_jobs
+from task_coordinator.store.claims import NOTHING, ROW, Claim, Recorded, Tether, as_duration
+from task_coordinator.store.rows import job_builder
 
 #: How many bytes of stored params one round may claim ahead.
 _AHEAD_BYTES = 2**20
 _COLUMNS = (
-    *("rank", "run_at", "id", "priority", "attempt", "created_at", "started_at", "params"),
-    *("error", "progress", "timeout", "retries", "idempotency_key", "serial_key"),
-    *("original_id", "interval_lock_id", "tick"),
+    *ROW,
+    *("priority", "created_at", "started_at", "params", "error", "progress"),
+    *("idempotency_key", "interval_lock_id"),
 )
 _EXPRESSIONS = {
     "rank": "-priority AS rank",
@@ -106,7 +105,7 @@ def claim(
             room, retry_in = limits.room(connection, handler, request.free)
             if room < request.free:
                 request.free = request.most = room
-            done = _claim(connection, claimant, request, ()) if room else Round()
+            done = _claim(connection, claimant, request, ()) if request.most else Round()
             limits.use(connection, handler, done.claims)
         done.recorded = recorded
         if len(done.claims) == room:
@@ -150,23 +149,32 @@ def _claim(
     if len(rows) >= request.free:
         done.position = Position(rank, _instant(connection, run_at), pk + 1)
     shared |= {"status": "running", "claim": token, "_tether": (claimant.tether, token)}
-    jobs = build_jobs(connection.alias, shared, _COLUMNS, rows)
+    build = _builder(connection, shared)
+    done.claims = [Claim(row, build, token, handler, claimed) for row in rows]
+    unusual = [claim for claim in done.claims if claim.is_unusual]
+    if unusual or handler.concurrency:
+        overruns.mark(connection, done.claims if handler.concurrency else unusual)
+        _attach_relations(connection.alias, unusual, sent)
+    return done
+
+
+def _builder(
+    connection: BaseDatabaseWrapper, shared: dict[str, Any]
+) -> Callable[[Sequence[Any]], tables.Job]:
+    build_raw = job_builder(connection.alias, shared, _COLUMNS)
     is_raw = connection.vendor == "sqlite" or not settings.USE_TZ
-    unusual = []
-    for job in jobs:
+
+    def build(row: Sequence[Any]) -> tables.Job:
+        job = build_raw(row)
         values = job.__dict__
         values["params"] = Encoded(values["params"])
         if values["progress"]:
             values["progress"] = Encoded(values["progress"])
         if is_raw:
             _convert(connection, values)
-        done.claims.append(claim := Claim(job, token, handler, claimed))
-        if claim.attempt > 1 or values["serial_key"] or values["tick"] or values["original_id"]:
-            unusual.append(claim)
-    if unusual or handler.concurrency:
-        overruns.mark(connection, done.claims if handler.concurrency else unusual)
-        _attach_relations(connection.alias, unusual, sent)
-    return done
+        return job
+
+    return build
 
 
 def _attach_relations(using: str, claims: list[Claim], sent: float) -> None:
@@ -190,8 +198,7 @@ def _attach_relations(using: str, claims: list[Claim], sent: float) -> None:
 def _convert(connection: BaseDatabaseWrapper, values: dict[str, Any]) -> None:
     for name in ("run_at", "created_at", "started_at", "tick"):
         values[name] = values[name] and clock.for_users(_instant(connection, values[name]))
-    if isinstance(values["timeout"], int):
-        values["timeout"] *= MICROSECOND
+    values["timeout"] = as_duration(values["timeout"])
 
 
 def _instant(connection: BaseDatabaseWrapper, value: datetime | str) -> datetime:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple
 
+from task_coordinator.durations import MICROSECOND
 from task_coordinator.payloads import Encoded
 from task_coordinator.registry import Handler
 from task_coordinator.store import tables
@@ -38,6 +39,10 @@ class Recorded(NamedTuple):
 NOTHING = Recorded(0, False)
 
 
+#: The columns with which a claimed row begins. The first three are its place in the order.
+ROW = ("rank", "run_at", "id", "attempt", "retries", "timeout", "serial_key", "tick", "original_id")
+
+
 class Tether:
     """What a handler's job can ask of, and tell, the worker that runs it."""
 
@@ -49,27 +54,40 @@ class Tether:
 
 
 class Claim:
-    """The id and token are kept apart from the job, which the handler is free to change."""
+    """The id and token are kept apart from the job, which the handler is free to change.
+
+    The job is built when it is first needed: a thousand at once would not fit the CPU's cache.
+    """
 
     __slots__ = (
-        "attempt", "cell", "claimed", "ended", "frees", "handler", "id", "job", "may_retry",
-        "needed_by", "outcome", "overruns", "saved", "started", "stop", "timeout", "token",
+        "_build", "_job", "_row", "attempt", "cell", "claimed", "ended", "frees", "handler", "id",
+        "is_unusual", "may_retry", "needed_by", "outcome", "overruns", "saved", "started", "stop",
+        "timeout", "token",
     )  # fmt: skip
 
-    def __init__(self, job: tables.Job, token: int, handler: Handler, claimed: float) -> None:
-        values = job.__dict__
-        self.job = job
-        self.id: int = values["id"]
+    def __init__(
+        self,
+        row: Sequence[Any],
+        build: Callable[[Sequence[Any]], tables.Job],
+        token: int,
+        handler: Handler,
+        claimed: float,
+    ) -> None:
+        _, _, pk, attempt, retries, timeout, serial_key, tick, original = row[:9]
+        self._row, self._build = row, build
+        self._job: tables.Job | None = None
+        self.id: int = pk
         self.token = token
         self.handler = handler
-        self.attempt: int = values["attempt"]
-        retries, timeout = values["retries"], values["timeout"]
-        self.may_retry: bool = self.attempt <= (handler.retries if retries is None else retries)
-        self.timeout: timedelta | None = handler.timeout if timeout is None else timeout or None
+        self.attempt: int = attempt
+        self.may_retry: bool = attempt <= (handler.retries if retries is None else retries)
+        self.timeout = handler.timeout if timeout is None else as_duration(timeout) or None
+        #: Whether it may take the place of another run, or have relations to load.
+        self.is_unusual = attempt > 1 or bool(serial_key or tick or original)
         #: Monotonic times: of the claim's reply, and of the handler's start and end.
         self.claimed = self.started = self.ended = claimed
         #: From when another job could start in this one's place, were its claim lost.
-        is_replaceable = self.may_retry or values["serial_key"] or handler.concurrency
+        is_replaceable = self.may_retry or serial_key or handler.concurrency
         self.needed_by = 0.0 if is_replaceable else float("inf")
         self.overruns = False
         #: The wake-ups that its end calls for: a limit has room, or a tick need wait no longer.
@@ -80,3 +98,23 @@ class Claim:
         self.outcome = UNSTARTED
         #: Set when an atomic handler has committed the success itself.
         self.saved: Recorded | None = None
+
+    @classmethod
+    def on(cls, job: tables.Job, token: int, handler: Handler, claimed: float) -> Claim:
+        """For a job that is loaded already."""
+        return cls([vars(job).get(name) for name in ROW], lambda _: job, token, handler, claimed)
+
+    @property
+    def job(self) -> tables.Job:
+        if (job := self._job) is None:
+            job = self._job = self._build(self._row)
+        return job
+
+    def drop_job(self) -> None:
+        """Frees the job while it is still in the cache. If asked for again, it is as claimed."""
+        self._job = None
+
+
+def as_duration(value: timedelta | int | None) -> timedelta | None:
+    """SQLite holds a duration as microseconds."""
+    return value * MICROSECOND if isinstance(value, int) else value

@@ -114,7 +114,7 @@ def _claims(running: QuerySet[tables.Job], handlers: Mapping[str, Handler]) -> l
     now = time.monotonic()
     # Params are loaded only if a backoff or a receiver reads them.
     jobs = running.defer("params", "result")[: sql.BATCH]
-    return [Claim(job.pin(), job.claim, handlers[job.method], now) for job in jobs]  # type: ignore[arg-type]
+    return [Claim.on(job.pin(), job.claim, handlers[job.method], now) for job in jobs]  # type: ignore[arg-type]
 
 
 def _without_process(using: str) -> list[int]:

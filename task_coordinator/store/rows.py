@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cache
 from itertools import chain, repeat
@@ -63,7 +63,7 @@ class Rows:
                  for name, value in self.columns.items()}  # fmt: skip
         own = {name: value for name, value in shown.items() if isinstance(value, list)}
         shared = {name: value for name, value in shown.items() if name not in own}
-        return build_jobs(using, shared, tuple(own), zip(*own.values(), strict=True))
+        return list(map(job_builder(using, shared, tuple(own)), zip(*own.values(), strict=True)))
 
     def _insert_values(
         self, connection: BaseDatabaseWrapper, model: type[Model], clause: str
@@ -102,21 +102,22 @@ def derive(function: Callable[..., Any], *columns: Any) -> Any:
     return list(map(function, *(c if isinstance(c, list) else repeat(c) for c in columns)))
 
 
-def build_jobs(
-    using: str, shared: dict[str, Any], names: Sequence[str], rows: Iterable[Sequence[Any]]
-) -> list[tables.Job]:
-    """Saved Job instances, in a tenth of the time that the model's constructor takes."""
+def job_builder(
+    using: str, shared: dict[str, Any], names: Sequence[str]
+) -> Callable[[Sequence[Any]], tables.Job]:
+    """Makes a saved Job of a row, in a tenth of the time that the model's constructor takes."""
     model, new, pinned = tables.Job, object.__new__, tables.Pinned
     template = _blank_job() | shared
-    jobs = []
-    for row in rows:
+
+    def build(row: Sequence[Any]) -> tables.Job:
         job = new(model)
         job.__dict__ = values = template.copy()
         values.update(zip(names, row))  # noqa: B905 (a row may carry more than its job needs)
         state = values["_state"] = pinned()
         state.db = using
-        jobs.append(job)
-    return jobs
+        return job
+
+    return build
 
 
 @cache

@@ -37,8 +37,9 @@ _ALL = _update(
     token=f"(%(tokens)s::bigint[]){_PLACE}",
     start=f"(%(starts)s::bigint[]){_PLACE}",
     end=f"(%(ends)s::bigint[]){_PLACE}",
-    result="%(results)s::jsonb -> id::text",
-    note="COALESCE(%(notes)s::jsonb ->> id::text, '')",
+    result="CASE WHEN %(results)s::jsonb IS NOT NULL THEN %(results)s::jsonb -> id::text END",
+    note="""COALESCE(
+        CASE WHEN %(notes)s::jsonb IS NOT NULL THEN %(notes)s::jsonb ->> id::text END, '')""",
 )
 CTES = f"""succeeded AS ({_ALL}), recorded AS (
     SELECT count(*) AS total, COALESCE(bool_or(is_awaited), false) AS is_awaited FROM succeeded)"""
@@ -103,8 +104,8 @@ def params(connection: BaseDatabaseWrapper, claims: Sequence[Claim]) -> dict[str
         "tokens": sql.array(connection, [claim.token for claim in claims]),
         "starts": sql.array(connection, starts),
         "ends": sql.array(connection, ends),
-        "results": f"{{{results}}}",
-        "notes": json.dumps(notes) if notes else "{}",
+        "results": f"{{{results}}}" if results else None,
+        "notes": json.dumps(notes) if notes else None,
     }
 
 

@@ -38,6 +38,9 @@ class Pinned(ModelState):
 
     adding = False
 
+    def __del__(self) -> None:
+        """Django 6.1 would make a cache here only to clear it, once for every job."""
+
 
 def jobs(using: str) -> QuerySet[Job]:
     """A plain queryset, whose `delete` is Django's own."""

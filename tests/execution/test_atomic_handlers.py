@@ -66,7 +66,7 @@ def test_lost_claim_rolls_the_writes_back(serve, ledger, name):
     job = schedule("atomic", {"gate": "gate"})
     ledger.wait("wrote", job)
     job.refresh_from_db()
-    recovered = Claim(job, job.claim, registry.known()["atomic"], 0)
+    recovered = Claim.on(job, job.claim, registry.known()["atomic"], 0)
     recovered.outcome = Outcome("timed-out")
     wait_until(lambda: recording.record("default", [recovered], revoke=True).saved)
     ledger.open_gate()

@@ -37,7 +37,7 @@ def _handlers(db, settings):
 
 
 def claim_on(job, token, outcome):
-    claim = Claim(Job.objects.get(pk=job.pk), token, registry.declared("echo"), 0)
+    claim = Claim.on(Job.objects.get(pk=job.pk), token, registry.declared("echo"), 0)
     claim.outcome = outcome
     return claim
 
