@@ -23,7 +23,7 @@ from task_coordinator.admin.forms import JobForm
 from task_coordinator.admin.job_actions import ACTIONS, DELETE, Action, ActionView
 from task_coordinator.admin.job_list import JobList
 from task_coordinator.health.figures import roughly
-from task_coordinator.store import clock
+from task_coordinator.store import census, clock
 
 _FORM = [
     (None, {"fields": ["method", "params", "delay", "run_at"]}),
@@ -109,7 +109,9 @@ class JobAdmin(CoordinatorAdmin):
         self.require(request)
         if request.method == "POST":
             raise PermissionDenied
-        if (job := self.get_object(request, object_id)) is None:
+        with census.following_indexes(self.database):
+            job = self.get_object(request, object_id)
+        if job is None:
             message = gettext("There is no job %s. It may have been pruned or deleted.")
             self.message_user(request, message % object_id, messages.WARNING)
             return HttpResponseRedirect(self.url("job_changelist"))

@@ -40,6 +40,8 @@ def test_no_page_reads_all_jobs_of_any_status(
     monkeypatch.setattr(throughput, "TAIL", 100)
     monkeypatch.setattr(problems, "_CHECKED", 100)
     monkeypatch.setattr(methods, "BUDGETS", dict.fromkeys(methods.BUDGETS, 100))
+    # The gauge would count the index entries that earlier, rolled-back tests have left.
+    connection.cursor().execute("TRUNCATE task_coordinator_job CASCADE")
     lock = IntervalLockFactory()
     job = JobFactory(interval_lock=lock, serial_key="key", status="blocked", turn="waiting")
     waiting = schedule("echo", after=(failed := JobFactory(status="failed")))

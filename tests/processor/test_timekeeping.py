@@ -84,11 +84,14 @@ def test_hosts_whose_clocks_differ_make_one_job_a_tick_and_start_none_early(
     site.write_module("sitecustomize", SKEWED_CLOCK)
     processors = start_all(site, [{"SKEW": str(skew)} for skew in skews])
     later = schedule("echo", delay="5min")
-    first = every("echo", interval=TENTH, offset="7ms", catch_up="all").next_run_at
+    created = timezone.now()
+    row = every("echo", interval=TENTH, offset="7ms", catch_up="all")
     ledger.wait("end", count=count, timeout=100)
     assert [processor.stop() for processor in processors] == [0] * len(skews)
 
     made = ticks("echo")
+    first = made[0]
+    assert created < first <= row.next_run_at  # It may have ticked before every() read it back.
     assert made == [first + n * TENTH for n in range(len(made))]
     assert (first - EPOCH) % TENTH == timedelta(milliseconds=7)
     assert made[-1] < timezone.now()
