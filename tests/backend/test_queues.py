@@ -26,7 +26,7 @@ class Subclass(TaskBackend):
 
 
 def mistakes():
-    return [f"{message.id[-4:]} {message.msg}" for message in checks.run_checks()]
+    return [f"{message.id[-4:]} {message.msg}" for message in checks.run_checks(databases=[])]
 
 
 def test_options_come_from_the_backend_then_the_queue_then_job_handlers(settings):
