@@ -5,6 +5,7 @@ import select
 import sqlite3
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -69,7 +70,7 @@ class Connections:
             with suppress(Exception):
                 if isinstance(raw, psycopg.Connection):
                     if not by_signal and raw.pgconn.transaction_status == _ACTIVE:
-                        threading.Thread(target=_cancel_query, args=[raw], daemon=True).start()
+                        _cancel_query(connection, raw)
                 elif raw is not None and connection.vendor == "sqlite":
                     raw.interrupt()
 
@@ -77,9 +78,22 @@ class Connections:
         self.tidy(distrust=True)
 
 
-def _cancel_query(raw: psycopg.Connection[Any]) -> None:
-    with suppress(psycopg.Error):
-        raw.cancel_safe(timeout=2)
+def _cancel_query(connection: Any, raw: psycopg.Connection[Any]) -> None:
+    """The next query waits for the request to end, as PostgreSQL signals its backend twice."""
+    has_ended = threading.Event()
+
+    def request() -> None:
+        with suppress(psycopg.Error):
+            raw.cancel_safe(timeout=2)
+        has_ended.set()
+
+    def hold_back(execute: Callable[..., Any], *query: Any) -> Any:
+        connection.execute_wrappers.remove(hold_back)
+        has_ended.wait(2)
+        return execute(*query)
+
+    connection.execute_wrappers.insert(0, hold_back)
+    threading.Thread(target=request, daemon=True).start()
 
 
 def _is_quiet(connection: Any) -> bool:
