@@ -26,9 +26,6 @@ class Listener(Chore):
         self._listening_on: object = None
         self._echoes: dict[str, float] = {}
 
-    def hear(self, topics: set[str]) -> bool:
-        return False
-
     def step(self) -> float:
         raw: Any = connections[self._using].connection
         if raw is not self._listening_on:

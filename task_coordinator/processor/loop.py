@@ -24,7 +24,7 @@ logger = logging.getLogger("task_coordinator")
 class Chore:
     """Safe to run in every processor at once, and to break off at any statement."""
 
-    #: The wake-up that brings its next step forward.
+    #: The wake-up that brings its next step forward. With none, it keeps to its own time.
     topic: str | None = None
 
     def step(self) -> float:
@@ -32,7 +32,7 @@ class Chore:
         raise NotImplementedError
 
     def hear(self, topics: set[str]) -> bool:
-        return self.topic in topics or wakeups.EVERYTHING in topics
+        return self.topic is not None and not topics.isdisjoint((self.topic, wakeups.EVERYTHING))
 
     def on_error(self) -> None:
         """Its step met a database error, and may or may not have committed."""

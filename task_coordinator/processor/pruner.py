@@ -22,9 +22,6 @@ class Pruner(Chore):
         #: The seconds that this sweep has spent on jobs that have to stay.
         self._in_vain = 0.0
 
-    def hear(self, topics: set[str]) -> bool:
-        return False
-
     def on_error(self) -> None:
         self._sweep = None
 

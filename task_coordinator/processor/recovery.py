@@ -80,9 +80,6 @@ class Recovery(Chore):
         self._next_search = 0.0
         self.has_caught_up = False
 
-    def hear(self, topics: set[str]) -> bool:
-        return False
-
     def step(self) -> float:
         lease = conf().lease.total_seconds()
         if not self._may_judge():

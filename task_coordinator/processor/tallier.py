@@ -18,9 +18,6 @@ class Tallier(Chore):
         self._using = using
         self._sweep: Iterator[None] | None = None
 
-    def hear(self, topics: set[str]) -> bool:
-        return False
-
     def on_error(self) -> None:
         self._sweep = None
 
