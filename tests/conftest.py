@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 from django.db import connections
 
+from tests.support import batches
 from tests.support.ledger import ENVIRONMENT_VARIABLE, Ledger
 from tests.support.pgbouncer import PgBouncer
 from tests.support.postgres import Postgres
@@ -72,6 +73,13 @@ def proxy(postgres):
 def pgbouncer(postgres):
     with PgBouncer(postgres) as pgbouncer:
         yield pgbouncer
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    """Every batch of this process holds this many rows."""
+    batches.shrink(3, monkeypatch.setattr)
+    return 3
 
 
 @pytest.fixture

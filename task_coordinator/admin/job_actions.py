@@ -25,7 +25,7 @@ from task_coordinator.health.selection import Selection
 from task_coordinator.models import Job
 from task_coordinator.models.job import JobQuerySet
 from task_coordinator.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING
-from task_coordinator.store import census, clock, sql
+from task_coordinator.store import batching, census, clock
 
 if TYPE_CHECKING:
     from task_coordinator.admin.jobs import JobAdmin
@@ -151,7 +151,7 @@ class ActionView:
         changed = tried = 0
         try:
             # Of a schedule's runs only one can be retried, and it should be the latest.
-            for batch in sql.batches(ids[::-1], 1) if singly else sql.batches(ids):
+            for batch in batching.split(ids[::-1], 1) if singly else batching.split(ids):
                 changed += self._apply_to_one(batch[0]) if singly else self._apply(batch)
                 tried += len(batch)
                 if not singly and time.monotonic() > deadline:

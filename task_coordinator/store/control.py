@@ -11,6 +11,7 @@ from django.db.models.signals import post_delete, pre_delete
 
 from task_coordinator.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING
 from task_coordinator.store import (
+    batching,
     clock,
     dependencies,
     recording,
@@ -22,14 +23,11 @@ from task_coordinator.store import (
     wakeups,
 )
 
-#: How many jobs are in memory at once, with their params and results.
-_WHOLE_ROWS = 50
-
 
 def in_batches(using: str, ids: Sequence[int], action: Callable[[str, Sequence[int]], int]) -> int:
     """Applies one of the functions below, in short transactions, and counts what it changed."""
     changed = 0
-    for batch in sql.batches(sorted(set(ids))):
+    for batch in batching.split(sorted(set(ids))):
         # The savepoint keeps a ProtectedError from spoiling the caller's transaction.
         with sql.writing(using, savepoint=True):
             changed += action(using, batch)
@@ -92,7 +90,7 @@ def delete(using: str, ids: Sequence[int]) -> int:
     waiting.erase(tables.Attempt.objects.using(using).filter(job_id__in=chosen))
     if pre_delete.has_listeners(tables.Job) or post_delete.has_listeners(tables.Job):
         # A receiver may read any field, and cannot load one once the row is gone.
-        for batch in sql.batches(chosen, _WHOLE_ROWS):
+        for batch in batching.split(chosen, batching.WHOLE_ROWS):
             tables.jobs(using).filter(id__in=batch).delete()
     else:
         tables.jobs(using).filter(id__in=chosen).only("id").delete()

@@ -15,7 +15,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import OuterRef, QuerySet, Subquery
 
 from task_coordinator.statuses import FINAL, UNFINISHED, UNSUCCESSFUL
-from task_coordinator.store import sql, tables, transitions, waiting, wakeups
+from task_coordinator.store import batching, sql, tables, transitions, waiting, wakeups
 from task_coordinator.store.rows import Rows
 
 _READ = ("id", "status", "turn", "method")
@@ -62,9 +62,9 @@ def check(using: str) -> int:
     rest = links = to_check.values_list("id", "job_id", "parent_id", "needs_success")
     while True:
         with sql.writing(using):
-            batch = list(rest[: sql.BATCH])
+            batch = list(rest[: batching.ROWS])
             settled, busy = _settle(using, batch) if batch else (0, set())
-        if settled or len(batch) < sql.BATCH:
+        if settled or len(batch) < batching.ROWS:
             return settled
         # What a caller's open transaction holds up must not hold up the rest.
         rest = (
@@ -185,7 +185,7 @@ def _statements(dialect: sql.Dialect) -> dict[str, str]:
             ORDER BY state {direction} LIMIT 1), '')"""
 
     waits = f"""SELECT id FROM {links} WHERE parent_id {dialect.among("ids")} AND state = 'waiting'
-        ORDER BY parent_id LIMIT {sql.BATCH} {dialect.skip_locked}"""
+        ORDER BY parent_id LIMIT %(batch)s {dialect.skip_locked}"""
     released = f"{given} WHERE {state('parent_id', 'DESC')} <> 'waiting'"
     is_unfinished = f"(SELECT finished_at IS NULL FROM {tables.JOB} AS job WHERE job.id = job_id)"
     return {

@@ -8,7 +8,7 @@ from datetime import datetime
 from django.db import connections
 from django.db.models import QuerySet
 
-from task_coordinator.store import clock, sql, tables, waiting, wakeups
+from task_coordinator.store import batching, clock, sql, tables, waiting, wakeups
 from task_coordinator.store.rows import Rows
 
 _ROUNDS = 100
@@ -26,7 +26,7 @@ def add(using: str, rows: Rows) -> tuple[list[tables.Job], list[int]]:
     for _ in range(_ROUNDS):
         added |= rows.take(pending).insert_new(using, tables.Job)
         refused = [n for n in pending if jobs[n].id not in added]
-        pending = [n for batch in sql.batches(refused) for n in _find_twins(using, jobs, batch)]
+        pending = [n for batch in batching.split(refused) for n in _find_twins(using, jobs, batch)]
         if not pending:
             break
     else:
@@ -42,7 +42,7 @@ def existing(using: str, method: str, keys: list[str | None]) -> list[tables.Job
     """The job with each idempotency key, or nothing unless every key has one."""
     stored = tables.jobs(using).filter(method=method)
     twins: dict[str | None, tables.Job] = {}
-    for batch in sql.batches(keys):
+    for batch in batching.split(keys):
         twins |= _by_key(stored, "idempotency_key", [*batch])
     return [twins[key] for key in keys] if twins.keys() >= set(keys) else []
 

@@ -19,7 +19,7 @@ from django.db.models.functions import Now
 from task_coordinator.conf import conf
 from task_coordinator.durations import MICROSECOND
 from task_coordinator.registry import Handler
-from task_coordinator.store import clock, sql, tables
+from task_coordinator.store import batching, clock, sql, tables
 from task_coordinator.store.claims import Claim
 
 
@@ -113,7 +113,7 @@ def _expired(using: str) -> QuerySet[tables.Lease]:
 def _claims(running: QuerySet[tables.Job], handlers: Mapping[str, Handler]) -> list[Claim]:
     now = time.monotonic()
     # Params are loaded only if a backoff or a receiver reads them.
-    jobs = running.defer("params", "result")[: sql.BATCH]
+    jobs = running.defer("params", "result")[: batching.ROWS]
     return [Claim.on(job.pin(), job.claim, handlers[job.method], now) for job in jobs]  # type: ignore[arg-type]
 
 

@@ -11,7 +11,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from task_coordinator.durations import MICROSECOND
 from task_coordinator.registry import Handler
-from task_coordinator.store import clock, sql, tables, waiting, wakeups
+from task_coordinator.store import batching, clock, sql, tables, waiting, wakeups
 from task_coordinator.store.claims import Claim
 
 _USES = "task_coordinator_rateuse"
@@ -76,7 +76,7 @@ def prune_uses(using: str, handler: Handler, now: datetime) -> int:
         return 0
     uses = tables.RateUse.objects.using(using)
     old = uses.filter(method=handler.method, claimed_at__lt=now - 2 * handler.rate_limit.window)
-    oldest = old.order_by("claimed_at", "last").values_list("id", flat=True)[: sql.BATCH]
+    oldest = old.order_by("claimed_at", "last").values_list("id", flat=True)[: batching.ROWS]
     return waiting.erase(uses.filter(id__in=ids)) if (ids := list(oldest)) else 0
 
 

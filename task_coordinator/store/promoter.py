@@ -7,7 +7,7 @@ from functools import cache
 
 from django.db import IntegrityError, connections
 
-from task_coordinator.store import clock, dependencies, sql, tables, turns, waiting
+from task_coordinator.store import batching, clock, dependencies, sql, tables, turns, waiting
 
 _HAS_MARKS = (
     f"(SELECT id FROM {tables.JOB} WHERE {tables.TO_REVIEW} ORDER BY id LIMIT 1) IS NOT NULL"
@@ -85,7 +85,7 @@ def _review_marks(using: str) -> tuple[int, int]:
             keys = {pk: key for pk, key, turn, _ in rows if turn in turns.MARKS}
             passed = turns.review(connection, keys)
             released = dependencies.release(connection, [pk for pk, *_, ended in rows if ended])
-        if passed or released or len(rows) < sql.BATCH:
+        if passed or released or len(rows) < batching.ROWS:
             return passed, released
         after = rows[-1][0]  # What a caller's open transaction holds up must not hold up the rest.
 
@@ -94,7 +94,7 @@ def _review_marks(using: str) -> tuple[int, int]:
 def _marked_sql(dialect: sql.Dialect) -> str:
     return f"""SELECT id, serial_key, turn, awaited AND finished_at IS NOT NULL FROM {tables.JOB}
         WHERE ({tables.TO_REVIEW}) AND id > CAST(%(after)s AS bigint)
-        ORDER BY id LIMIT {sql.BATCH} {dialect.skip_locked}"""
+        ORDER BY id LIMIT %(batch)s {dialect.skip_locked}"""
 
 
 @cache

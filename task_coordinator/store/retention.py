@@ -14,7 +14,16 @@ from django.db.models import F, ManyToOneRel, QuerySet
 from task_coordinator import registry
 from task_coordinator.conf import conf
 from task_coordinator.statuses import FINAL
-from task_coordinator.store import clock, control, dependencies, limits, sql, tables, waiting
+from task_coordinator.store import (
+    batching,
+    clock,
+    control,
+    dependencies,
+    limits,
+    sql,
+    tables,
+    waiting,
+)
 
 RUNS_PER_SCHEDULE = 1000
 #: The seconds that a batch should take. Large params and delete receivers make batches smaller.
@@ -63,7 +72,7 @@ def _prune_bookkeeping(using: str, now: datetime) -> Iterator[int]:
 def _delete(using: str, jobs: QuerySet[tables.Job], order: str) -> Iterator[int]:
     """Walks an index once, so that jobs which have to stay never stand in the way of the rest."""
     rest = ordered = jobs.order_by(order).values_list("id", order)
-    size, position, kept_there = _LEAST_BATCH, None, 0
+    size, position, kept_there = min(_LEAST_BATCH, batching.ROWS), None, 0
     while page := list(rest[kept_there : kept_there + size]):
         began = time.monotonic()
         deleted = _delete_spare(using, dict(page), order)
@@ -72,7 +81,7 @@ def _delete(using: str, jobs: QuerySet[tables.Job], order: str) -> Iterator[int]
             rest = ordered.filter(**{f"{order}__gte": position})
         kept_there += sum(at == position and pk not in deleted for pk, at in page)
         affordable = int(len(page) * _BATCH_TIME / max(time.monotonic() - began, 1e-3))
-        size = max(min(affordable, 2 * size, sql.BATCH), _LEAST_BATCH)
+        size = min(max(min(affordable, 2 * size), _LEAST_BATCH), batching.ROWS)
         yield len(deleted)
 
 

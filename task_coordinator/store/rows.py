@@ -12,9 +12,7 @@ from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
 
-from task_coordinator.store import clock, sql, tables
-
-_ROWS_PER_INSERT = 500
+from task_coordinator.store import batching, clock, sql, tables
 
 
 class Rows:
@@ -83,7 +81,7 @@ class Rows:
         ids: set[int] = set()
         with connection.cursor() as cursor:
             rows = list(zip(*map(columns.each, adapted), strict=True))
-            for batch in sql.batches(rows, _ROWS_PER_INSERT):
+            for batch in batching.split(rows, batching.INSERT_ROWS):
                 cursor.execute(
                     f"{target} VALUES {', '.join([values] * len(batch))} {clause} RETURNING id",
                     list(chain.from_iterable(batch)),

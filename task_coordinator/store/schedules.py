@@ -16,7 +16,7 @@ from task_coordinator import definitions, payloads, registry
 from task_coordinator.definitions import Definition
 from task_coordinator.exceptions import InvalidTransition
 from task_coordinator.spelling import quote
-from task_coordinator.store import clock, leases, sql, tables, ticks, transitions, wakeups
+from task_coordinator.store import batching, clock, leases, sql, tables, ticks, transitions, wakeups
 
 #: The most ticks that one backoff skips.
 LONGEST_BACKOFF = 64
@@ -32,7 +32,7 @@ def save(
     A processor must not wait for a caller's transaction, so it gets back those that are locked.
     """
     saved: set[str] = set()
-    for batch in sql.batches(sorted(wanted, key=lambda definition: definition.name)):
+    for batch in batching.split(sorted(wanted, key=lambda definition: definition.name)):
         with sql.writing(using) as connection:
             now = clock.now(using)
             values = {d.name: asdict(d) | {"next_run_at": _next_tick(d, now)} for d in batch}

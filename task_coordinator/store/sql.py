@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 from django.db import connections, transaction
@@ -15,12 +15,7 @@ from django.db.backends.signals import connection_created
 from django.db.models import Model
 from django.dispatch import receiver
 
-from task_coordinator.store import clock, sessions
-
-T = TypeVar("T")
-
-#: How many rows one statement or one short transaction deals with.
-BATCH = 1000
+from task_coordinator.store import batching, clock, sessions
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +81,7 @@ def run(
     connection: BaseDatabaseWrapper, statement: str, params: dict[str, Any], prepare: bool = False
 ) -> list[Any]:
     """The rows that a statement returns. `prepare` is for one whose plan cannot go stale."""
-    params["now"] = clock.bound_now(connection)
+    params["now"], params["batch"] = clock.bound_now(connection), batching.ROWS
     session = sessions.own(connection)
     if session and session.preamble:
         if not connection.in_atomic_block:
@@ -166,11 +161,6 @@ def writing(using: str, savepoint: bool = False) -> Iterator[BaseDatabaseWrapper
     finally:
         if connection.vendor == "sqlite":
             connection.transaction_mode = mode
-
-
-def batches(items: Sequence[T], size: int = BATCH) -> Iterator[Sequence[T]]:
-    for start in range(0, len(items), size):
-        yield items[start : start + size]
 
 
 @receiver(connection_created)

@@ -42,11 +42,11 @@ def _statements(dialect: sql.Dialect) -> list[tuple[str, str]]:
             SELECT serial_key || '' AS name, min(id) AS oldest FROM {blocked} AND turn = 'waiting'
             GROUP BY 1) AS line
         WHERE (SELECT id FROM {job} WHERE serial_key = line.name AND turn = 'held') IS NULL
-        LIMIT {sql.BATCH}"""
+        LIMIT %(batch)s"""
     without_parent = f"""SELECT id FROM {links}
         WHERE job_id {dialect.one_of(f"SELECT id FROM {blocked} AND turn IS NULL")}
         AND state || '' = 'waiting' AND (SELECT 1 FROM {job} WHERE {job}.id = parent_id) IS NULL
-        LIMIT {sql.BATCH}"""
+        LIMIT %(batch)s"""
     return [
         (without_holder, mark(job, "turn", "asking")),
         (without_parent, mark(links, "state", "check")),

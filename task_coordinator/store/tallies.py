@@ -13,15 +13,13 @@ from datetime import datetime, timedelta
 from django.db.models import Max, QuerySet
 
 from task_coordinator.recurrence import EPOCH
-from task_coordinator.store import census, clock, sql, tables
+from task_coordinator.store import batching, census, clock, sql, tables
 
 COUNTED = ("succeeded", "failed", "timed-out")
 MINUTE, HOUR, EVER = timedelta(minutes=1), timedelta(hours=1), timedelta(0)
 KEPT = {MINUTE: HOUR, HOUR: timedelta(days=1)}
 #: A job's end is committed a little after it. One that takes longer than this is not counted.
 SETTLING = timedelta(seconds=10)
-#: The most jobs of one status that a slice reads.
-SLICE = 50_000
 
 _NARROWEST = timedelta(milliseconds=1)
 _LOCK = "SELECT pg_advisory_xact_lock(hashtext('task_coordinator_tally'))"
@@ -36,20 +34,20 @@ def catch_up(using: str) -> Iterator[None]:
     now, mark = clock.now(using), counted_until(using)
     since, until = max(mark, window_start(HOUR, now)), now - SETTLING
     scans = [census.Scan(using, s, census.methods(using, s), until=until) for s in COUNTED]
-    width = HOUR
+    width, limit = HOUR, batching.TALLIED_ROWS
     while ends := [end for scan in scans if (end := replace(scan, since=since).first_end())]:
         since = min(ends)
         span = MINUTE if since >= floor(now - HOUR, HOUR) else HOUR
         end = min(since + width, floor(since, span) + span, until)
         slices = [replace(scan, since=since, until=end) for scan in scans]
         can_narrow = end - since > _NARROWEST
-        counts = {s.status: (replace(s, total=SLICE) if can_narrow else s).counts() for s in slices}
+        counts = {s.status: (replace(s, total=limit) if can_narrow else s).counts() for s in slices}
         most = max(sum(by_method.values()) for by_method in counts.values())
-        if can_narrow and most >= SLICE:
+        if can_narrow and most >= limit:
             width = (end - since) / 4
         elif _add(using, counts, since, end, mark, now):
             since = mark = end
-            width = min(width * 2, HOUR) if most < SLICE / 3 else width
+            width = min(width * 2, HOUR) if most < limit / 3 else width
         else:
             return
         yield

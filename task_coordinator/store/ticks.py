@@ -16,7 +16,7 @@ from task_coordinator.conf import conf
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.options import Misconfigured
 from task_coordinator.spelling import quote
-from task_coordinator.store import adding, clock, sql, tables, transitions, wakeups
+from task_coordinator.store import adding, batching, clock, sql, tables, transitions, wakeups
 from task_coordinator.store.rows import Rows
 
 logger = logging.getLogger("task_coordinator")
@@ -52,6 +52,7 @@ def tick(using: str, now: datetime, ignored: set[int]) -> int:
     with sql.writing(using) as connection:
         due = {
             "ignored": sql.array(connection, [*ignored]),
+            "batch": batching.ROWS,
             "until": clock.for_database(now, connection),
         }
         statement = _lock_sql(sql.dialect(connection))
@@ -169,7 +170,7 @@ def _look_sql(dialect: sql.Dialect) -> str:
 def _lock_sql(dialect: sql.Dialect) -> str:
     lock = "FOR NO KEY UPDATE SKIP LOCKED" if dialect is sql.POSTGRESQL else ""
     return f"""SELECT * FROM {_ticking(dialect)} AND next_run_at <= %(until)s
-        ORDER BY next_run_at LIMIT {sql.BATCH} {lock}"""
+        ORDER BY next_run_at LIMIT %(batch)s {lock}"""
 
 
 @cache

@@ -11,7 +11,7 @@ from django.db.models import QuerySet, Value
 from django.db.models.functions import Concat
 
 from task_coordinator import signals
-from task_coordinator.store import clock, sql, tables, transitions, wakeups
+from task_coordinator.store import batching, clock, sql, tables, transitions, wakeups
 from task_coordinator.store.announcements import announce
 
 EXPIRED = "Expired: it did not start in time."
@@ -27,7 +27,9 @@ def promote(using: str, among: Sequence[int] | None = None) -> dict[int, str]:
         else:
             due = having(using, among, ["scheduled"])
         due = due.filter(run_at__lte=clock.now(using))
-        rows = list(unlocked(due).values_list("id", "method", "serial_key", "turn")[: sql.BATCH])
+        rows = list(
+            unlocked(due).values_list("id", "method", "serial_key", "turn")[: batching.ROWS]
+        )
         tables.jobs(using).filter(id__in=[row[0] for row in rows]).update(**transitions.promote())
         statuses, topics = {}, set()
         for pk, method, serial_key, turn in rows:
@@ -42,7 +44,7 @@ def expire(using: str) -> int:
     with sql.writing(using) as connection:
         dialect = sql.dialect(connection)
         late = f"""SELECT id FROM {tables.JOB} WHERE {EXPIRING} AND expires_at <= {dialect.now}
-            ORDER BY expires_at LIMIT {sql.BATCH} {dialect.skip_locked}"""
+            ORDER BY expires_at LIMIT %(batch)s {dialect.skip_locked}"""
         ids = [pk for (pk,) in sql.run(connection, late, {})]
         cancel(using, ids, EXPIRED)
     return len(ids)

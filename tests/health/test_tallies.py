@@ -6,7 +6,7 @@ from task_coordinator.health import throughput
 from task_coordinator.health.figures import Count
 from task_coordinator.health.report import report
 from task_coordinator.models import Job, Tally
-from task_coordinator.store import clock, tallies
+from task_coordinator.store import batching, clock, tallies
 from task_coordinator.store.tallies import HOUR, MINUTE
 from tests.support import concurrently, wait_until
 
@@ -38,7 +38,7 @@ def test_job_that_has_just_ended_is_charted_at_once_and_tallied_later():
 
 
 def test_flood_is_counted_exactly_in_small_slices(monkeypatch):
-    monkeypatch.setattr(tallies, "SLICE", 10)
+    monkeypatch.setattr(batching, "TALLIED_ROWS", 10)
     start = tallies.floor(ago(minutes=5), MINUTE)
     for n in range(30):
         ended("succeeded", start + n * MINUTE / 30, 2)

@@ -31,8 +31,13 @@ class Driver(contextlib.ExitStack):
 
     def promote(self):
         """Until nothing more can be done."""
-        while promoter.advance(DB, promoter.look(DB)):
-            pass
+        for _ in range(500):
+            if not self.promote_once():
+                return
+        raise AssertionError("The promoter never runs out of work")
+
+    def promote_once(self):
+        return promoter.advance(DB, promoter.look(DB))
 
     def request(self, method, most=1):
         return claiming.claim(

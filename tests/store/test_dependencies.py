@@ -5,7 +5,7 @@ import pytest
 from task_coordinator import schedule, schedule_many
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.models import Dependency, Job
-from task_coordinator.store import sql
+from task_coordinator.store import batching
 
 from .driver import ids, statuses
 
@@ -32,7 +32,7 @@ def test_parents_may_be_jobs_ids_or_a_queryset(driver, given):
 
 def test_fan_out_and_fan_in_wider_than_a_batch(driver):
     root = schedule("echo")
-    middle = schedule_many("echo", [{}] * (sql.BATCH + 5), after=root)
+    middle = schedule_many("echo", [{}] * (batching.ROWS + 5), after=root)
     last = schedule("echo", after=middle)
     assert driver.run() == [root.pk]
     assert driver.run() + driver.run() == ids(middle)

@@ -10,14 +10,14 @@ import pytest
 from task_coordinator import schedule, schedule_many
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.models import Job
-from task_coordinator.store import sql
+from task_coordinator.store import batching
 from tests.support import handler, wait_until
 
 from .driver import ids, is_anyone_waiting_for_a_lock, statuses
 
 pytestmark = pytest.mark.postgres
 
-CROWD = [{"n": n} for n in range(sql.BATCH + 1)]
+CROWD = [{"n": n} for n in range(batching.ROWS + 1)]
 
 
 def lock(*jobs):

@@ -10,7 +10,7 @@ from django.db.models.signals import post_delete
 from task_coordinator import schedule, schedule_many
 from task_coordinator.models import Attempt, Dependency, IntervalLock, Job
 from task_coordinator.statuses import Status
-from task_coordinator.store import retention, sql
+from task_coordinator.store import batching, retention
 from tests.support import handler
 from tests.support.factories import IntervalLockFactory, JobFactory
 
@@ -83,7 +83,7 @@ def test_jobs_that_have_to_stay_do_not_shield_the_rest(driver):
     old = history(driver, 2500)
     needed = old[:1100] + old[1100::7]
     child = schedule("echo", after=needed)
-    assert max(driver.prune()) <= sql.BATCH
+    assert max(driver.prune()) <= batching.ROWS
     assert ids(Job.objects.order_by("id")) == [*needed, child.pk]
 
 

@@ -10,14 +10,14 @@ from django.db import connections, transaction
 
 from task_coordinator import schedule, schedule_many
 from task_coordinator.models import Job
-from task_coordinator.store import promoter, retention, sql
+from task_coordinator.store import batching, promoter, retention
 
 from .driver import DB
 
 pytestmark = pytest.mark.postgres
 
 TABLES = "task_coordinator_job, task_coordinator_dependency"
-MANY = 20 * sql.BATCH
+MANY = 20 * batching.ROWS
 
 
 def execute(statement, *params):
@@ -130,14 +130,14 @@ def test_one_job_costs_the_same_amid_a_backlog_of_every_kind(background, reading
 def test_batch_of_due_or_expired_jobs_costs_a_batch(reading):
     load("scheduled")
     load("ready", expires_at="now()")
-    with reading(10 * sql.BATCH, "promoting"):
+    with reading(10 * batching.ROWS, "promoting"):
         step()
 
 
 @pytest.mark.parametrize("keys", ["n", "mod(n, 1000)", "0"])
 def test_batch_of_serial_jobs_costs_a_batch(reading, keys):
     load("blocked", serial_key=keys, turn="'asking'")
-    with reading(10 * sql.BATCH, "reviewing turns"):
+    with reading(10 * batching.ROWS, "reviewing turns"):
         step()
 
 
@@ -146,7 +146,7 @@ def test_batch_of_a_fan_in_costs_a_batch(reading):
     parents = load("succeeded", finished_at="now()", awaited="true")
     link(child.pk, f"{parents} + n", "waiting")
     Job.objects.filter(pk=child.pk).update(status="blocked")
-    with reading(15 * sql.BATCH, "checking dependencies"):
+    with reading(15 * batching.ROWS, "checking dependencies"):
         step()
 
 
@@ -157,7 +157,7 @@ def test_batch_of_a_fan_out_costs_a_batch(background, reading):
     link(f"{children} + n", parent.pk, "waiting")
     Job.objects.filter(pk=parent.pk).update(awaited=True)
     background.end(background.request("echo").claims)
-    with reading(19 * sql.BATCH, "checking dependencies"):
+    with reading(19 * batching.ROWS, "checking dependencies"):
         step()
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from task_coordinator import schedule, schedule_many
 from task_coordinator.models import Job
-from task_coordinator.store import sql
+from task_coordinator.store import batching
 from tests.support import handler
 
 from .driver import ids, statuses
@@ -106,7 +106,7 @@ def test_running_job_that_is_cancelled_keeps_the_key_until_it_has_ended(driver):
 
 
 def test_line_moves_on_when_more_than_a_batch_of_older_jobs_join_as_its_holder_ends(driver):
-    crowd = line(sql.BATCH + 1, delay="1h")
+    crowd = line(batching.ROWS + 1, delay="1h")
     line(1)
     claims = driver.claim()
     driver.skip(hours=1)
