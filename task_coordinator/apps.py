@@ -1,3 +1,4 @@
+import logging
 from contextlib import suppress
 
 from django.apps import AppConfig
@@ -10,7 +11,9 @@ class TaskCoordinatorConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from task_coordinator import checks, queues  # noqa: F401
+        from task_coordinator import checks, masking, queues  # noqa: F401
+
+        logging.getLogger("task_coordinator").addFilter(masking.LogFilter())
 
         # The backend brings its own check and receiver. `checks` reports a missing framework.
         if queues.backends():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 from django.core.exceptions import ImproperlyConfigured
@@ -52,6 +54,15 @@ class JobCollector(Collector):
         yield _ended()
 
     def collect(self) -> Iterator[Metric]:
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            return self._collect(close=False)
+        # prometheus-client's ASGI app collects on the event loop, where Django forbids queries.
+        with ThreadPoolExecutor(1) as thread:
+            return iter(thread.submit(list, self._collect(close=True)).result())
+
+    def _collect(self, close: bool) -> Iterator[Metric]:
         # Imported late, so that a site can register the collector before its models are loaded.
         from task_coordinator.health import problems, report, throughput
         from task_coordinator.scheduler import Scheduler
@@ -64,7 +75,9 @@ class JobCollector(Collector):
             totals = {(name, status): jobs for name, status, jobs in throughput.totals(using)}
         finally:
             # An exporter's own threads see no request, whose end would do this.
-            if not connections[using].in_atomic_block:
+            if close:
+                connections[using].close()
+            elif not connections[using].in_atomic_block:
                 connections[using].close_if_unusable_or_obsolete()
         gauges, ended = _gauges(), _ended()
 

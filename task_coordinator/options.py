@@ -31,6 +31,7 @@ class Code(IntEnum):
     MISSING_OR_CONFLICTING = 6
     UNKNOWN_METHOD = 7
     UNSUPPORTED_DATABASE = 8
+    NOT_INSTALLED = 9
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ def parse_name(value: object) -> str:
         raise InvalidValue(f"a name is text of 1 to {MAX_NAME_LENGTH} characters.")
     if not value.isprintable() or value != value.strip():
         raise InvalidValue("a name has no control characters, and no spaces around it.")
-    return str.__str__(value)
+    return _plain(value)
 
 
 def parse_key(value: object) -> str:
@@ -144,7 +145,12 @@ def parse_key(value: object) -> str:
         )
     if not is_storable(value):
         raise InvalidValue("a key cannot contain a NUL character or a lone surrogate.")
-    return str.__str__(value)
+    return _plain(value)
+
+
+def _plain(text: str) -> str:
+    """The text of an enum's member or of a lazy object. str() could give the member's name."""
+    return text[:]
 
 
 def function(value: object) -> Callable[..., Any]:

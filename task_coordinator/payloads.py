@@ -15,7 +15,7 @@ from uuid import UUID
 
 from django.db.models import Model
 from django.utils.datastructures import MultiValueDict
-from django.utils.functional import Promise
+from django.utils.functional import LazyObject, Promise
 
 from task_coordinator.exceptions import InvalidParams
 from task_coordinator.spelling import quote
@@ -89,11 +89,13 @@ def storable(text: str, limit: int = MAX_ERROR_LENGTH) -> str:
     return _UNSTORABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def _write(value: object, room: int, depth: int) -> str:
-    if isinstance(value, str):
+def _write(value: Any, room: int, depth: int) -> str:
+    # Text and numbers are told by their own type: a lazy object answers isinstance() for its value.
+    kind = type(value)
+    if issubclass(kind, str):
         return _write_string(value, room)
-    if isinstance(value, int):
-        if isinstance(value, bool):
+    if issubclass(kind, int):
+        if kind is bool:
             return "true" if value else "false"
         if value.bit_length() > _MAX_INTEGER_BITS:
             raise _Refusal("is an integer too long for JSON. Pass it as a string.")
@@ -102,7 +104,7 @@ def _write(value: object, room: int, depth: int) -> str:
         return _write_object(value, room, depth + 1)
     if value is None:
         return "null"
-    if isinstance(value, float):
+    if issubclass(kind, float):
         return _write_float(value)
     if isinstance(value, (list, tuple)):
         return _write_array(value, room, depth + 1)
@@ -114,6 +116,8 @@ def _write(value: object, room: int, depth: int) -> str:
         raise _Refusal(f"is a model instance ({type(value).__name__}). Pass its primary key.")
     if isinstance(value, Promise):
         raise _Refusal("is a lazy string. Pass str() of it.")
+    if isinstance(value, LazyObject):
+        raise _Refusal("is a lazy object. Pass its value, as with str() or int().")
     cure = "Pass a list." if isinstance(value, set | frozenset) else "Pass plain JSON data."
     raise _Refusal(f"is {_kind(value)}, which JSON cannot hold. {cure}")
 
@@ -136,14 +140,14 @@ def _write_float(value: float) -> str:
     return f"{Decimal(text):f}.0" if "e+" in text else text
 
 
-def _write_object(value: dict[object, object], room: int, depth: int) -> str:
+def _write_object(value: dict[Any, object], room: int, depth: int) -> str:
     if depth > MAX_DEPTH:
         raise _too_deep()
     if isinstance(value, MultiValueDict):
         raise _Refusal(f"is {_kind(value)}, which would lose values. Pass dict(it.lists()).")
     members = []
     for key, item in value.items():
-        if not isinstance(key, str):
+        if not issubclass(type(key), str):
             raise _Refusal(f"has the key {quote(key)}, which is not a string.")
         try:
             name = _write_string(key, room)

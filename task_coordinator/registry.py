@@ -66,7 +66,7 @@ class Handler:
         if (handle := getattr(self, option)) is None:
             return None
         method = f"{self.method}:{suffix}"
-        return Handler(method, handle, conf().timeout, _is_async(handle), priority=self.priority)
+        return Handler(method, handle, conf().timeout, _is_async(handle))
 
     def retry_delay(self, job: Job) -> timedelta:
         if isinstance(self.backoff, timedelta):

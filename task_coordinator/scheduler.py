@@ -186,6 +186,11 @@ def _apply(
         for name in ("after_finished", "after")
         for pk in _parent_ids(name, keywords.get(name), using)
     }
+    if new.idempotency_key and new.dedupe_key:
+        raise InvalidValue(
+            "dedupe_key cannot go with idempotency_key: a job that is merged into another would"
+            " lose its idempotency_key. Give one of them."
+        )
     if new.parents and new.dedupe_key:
         raise InvalidValue(
             "dedupe_key cannot go with after or after_finished: the job that already has the key"

@@ -32,3 +32,4 @@ class Need(TextChoices):
     CHECK = "check", _("To be checked")
     WAITING = "waiting", _("Waiting")
     MET = "met", _("Met")
+    DROPPED = "dropped", _("Unmet, and its job was cancelled")

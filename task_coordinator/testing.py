@@ -24,10 +24,20 @@ from task_coordinator.execution.hygiene import clean_context
 from task_coordinator.models import IntervalLock, Job
 from task_coordinator.processor import stops
 from task_coordinator.processor.logs import Reporter
+from task_coordinator.processor.recorder import Recorder
 from task_coordinator.registry import Handler
 from task_coordinator.scheduler import Scheduler
 from task_coordinator.spelling import quote
-from task_coordinator.store import claiming, clock, leases, promoter, recording, successes, ticks
+from task_coordinator.store import (
+    claiming,
+    clock,
+    control,
+    leases,
+    promoter,
+    recording,
+    successes,
+    ticks,
+)
 from task_coordinator.store import schedules as stored_schedules
 from task_coordinator.store.claims import SUCCEEDED, Claim, Tether
 
@@ -82,7 +92,7 @@ def time_out(job: Job) -> Job:
         claim = _claim_out_of_turn(using, job, handler)
     outcomes.conclude(claim, stops.crashed(-signal.SIGKILL))
     with _committing():
-        Reporter().outcomes(recording.record(using, [claim], revoke=True).saved)
+        _record(using, claim, revoke=True)
     job.refresh_from_db(using)
     return job
 
@@ -114,7 +124,10 @@ class _Agenda:
         while True:
             wait = _promote(self._using)
             heads = claiming.heads(self._using, self._handlers)
-            for method in sorted(heads, key=lambda m: (heads[m].rank, self._last_turns[m], m)):
+            if control.requeue(self._using, [m for m in heads if heads[m].must_wait]):
+                continue
+            ranks = {method: head.position.rank for method, head in heads.items()}
+            for method in sorted(ranks, key=lambda m: (ranks[m], self._last_turns[m], m)):
                 request = claiming.Request(self._handlers[method], 1, 1)
                 done = claiming.claim(self._using, self._claimant, request)
                 if done.claims:
@@ -172,13 +185,14 @@ def _promote(using: str) -> float:
     """Moves on every waiting job that can be. Returns the seconds until another can."""
     with _committing():
         while (outlook := promoter.look(using)).seconds_until_work <= 0:
-            if not promoter.advance(using, outlook):
+            if not promoter.Promoter(using).advance(outlook):
                 return inf
     return outlook.seconds_until_work
 
 
 def _claim_out_of_turn(using: str, job: Job, handler: Handler) -> Claim:
-    if job.status == "scheduled":
+    is_early = job.status == "ready" and clock.aware(job.run_at) > clock.now(using)
+    if job.status == "scheduled" or is_early:
         job.reschedule()
     _promote(using)
     job.refresh_from_db(using)
@@ -214,11 +228,16 @@ def _attempt(using: str, claim: Claim, tether: Tether) -> BaseException | None:
         if claim.saved is None and claim.outcome is SUCCEEDED:
             claim.saved = successes.record(connections[using], [claim])
         if claim.saved is None:
-            Reporter().outcomes(recording.record(using, [claim]).saved)
+            _record(using, claim)
         elif claim.saved.total:
             Reporter().successes([claim])
             successes.announce_all(using, [claim])
     return exception
+
+
+def _record(using: str, claim: Claim, revoke: bool = False) -> None:
+    for _, refusal in Recorder(using, revoke).record([claim]).refused:
+        raise refusal
 
 
 def _in_test_transactions() -> list[Any]:

@@ -4,6 +4,10 @@ import os
 
 import django
 
+from tests.support import batches
+
+batches.shrink_as_the_environment_says()
+
 SECRET_KEY = "only-for-tests"
 ALLOWED_HOSTS = ["127.0.0.1", "localhost"]
 ROOT_URLCONF = "tests.testapp.urls"

@@ -1,10 +1,14 @@
 """The same behaviour, however a site has set up Django and its databases."""
 
+import time
+import unittest
 from datetime import datetime, timedelta
+from operator import methodcaller
 from zoneinfo import ZoneInfo
 
 import pytest
 from django.db import connection, transaction
+from django.test import SimpleTestCase
 from psycopg import IsolationLevel
 
 from task_coordinator import Scheduler, every, schedule, schedule_many
@@ -23,6 +27,12 @@ HANDLERS = {
     "limited": handler("echo", concurrency=1, rate_limit="2/100ms"),
     "atomic": {"handle": f"{SETUPS}.write_and_report", "atomic": True},
     "relations": f"{SETUPS}.read_relations",
+}
+
+ONE_RESET_CONNECTION = {
+    "min_size": 1,
+    "max_size": 1,
+    "reset": methodcaller("execute", "DISCARD ALL"),
 }
 
 two_databases = pytest.mark.django_db(transaction=True, databases=["default", "other"])
@@ -231,3 +241,111 @@ def test_default_auto_field_calls_for_no_migration(site, field):
     )
 
     assert process.returncode == 0, process.output
+
+
+@pytest.mark.parametrize("runner", ["runprocessor", "embedded"])
+def test_handlers_run_in_autocommit_though_the_site_does_not(site, runner):
+    handlers = {
+        "sync": handler("write_note"),
+        "atomic": handler("write_note", atomic=True),
+        "async": f"{SETUPS}.async_write",
+        **({"thread": f"{SETUPS}.write_on_a_thread"} if runner == "runprocessor" else {}),
+    }
+    databases = {"default": site.database(AUTOCOMMIT=False)}
+    site.configure(JOB_HANDLERS=handlers, DATABASES=databases)
+    jobs = [schedule(method) for method in [*handlers] * 2]
+
+    if runner == "embedded":
+        site.python(
+            "import task_coordinator, time\ntask_coordinator.Processor().start()\ntime.sleep(60)"
+        )
+    else:
+        site.start("--processes", "1")
+
+    assert {job.wait("30s").status for job in jobs} == {"succeeded"}
+    assert sorted(Note.objects.values_list("job_id", flat=True)) == [job.pk for job in jobs]
+
+
+@pytest.mark.postgres
+def test_commit_by_hand_wakes_a_processor(site):
+    site.configure(TASK_COORDINATOR={"POLL_INTERVAL": "1h"})
+    site.start("--processes", "1")
+    schedule("echo").wait("30s")
+    time.sleep(0.3)  # A worker looks once more, 100 ms after its last claim.
+
+    transaction.set_autocommit(False)
+    try:
+        jobs = [schedule("echo"), *schedule_many("echo", [{}] * 2)]
+        transaction.commit()
+    finally:
+        transaction.set_autocommit(True)
+    wait_for_status(jobs[-1], "succeeded", timeout=10)
+
+
+def test_simple_test_case_cannot_schedule_on_a_connection_that_is_open(transactional_db):
+    schedule("echo")
+
+    class WithoutDatabase(SimpleTestCase):
+        def runTest(self):
+            for keywords in ({}, {"idempotency_key": "k"}, {"dedupe_key": "k"}):
+                with self.assertRaisesMessage(AssertionError, "not allowed in SimpleTestCase"):
+                    schedule("echo", **keywords)
+
+    result = unittest.TestSuite([WithoutDatabase()]).run(unittest.TestResult())
+
+    assert (result.testsRun, result.failures, result.errors) == (1, [], [])
+    assert Job.objects.count() == 1
+
+
+@pytest.mark.postgres
+def test_pool_that_discards_all_session_state(site):
+    script = site.python(
+        """
+        from django.db import connection, transaction
+        from task_coordinator import schedule
+        for _ in range(6):
+            with transaction.atomic():
+                schedule("echo")
+            schedule("echo")
+            connection.close()
+        connection.close_pool()
+        """,
+        settings={"DATABASES": {"default": site.database(OPTIONS={"pool": ONE_RESET_CONNECTION})}},
+    )
+    assert (script.wait(), Job.objects.count()) == (0, 12)
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("statement", ["DISCARD ALL", "DO $$ BEGIN DEALLOCATE ALL; END $$"])
+def test_site_may_drop_the_prepared_statements_of_its_connection(transactional_db, statement):
+    connection.close()
+    schedule("echo"), schedule("echo")
+    connection.cursor().execute(statement)
+    schedule("echo")
+    assert Job.objects.count() == 3
+
+
+@pytest.mark.postgres
+def test_pool_option_that_is_false_is_no_pool(site, database_options):
+    database_options(pool=False)
+    site.configure(JOB_HANDLERS={"report": f"{SETUPS}.report_session"})
+    jobs = schedule_many("report", [{}] * 3)
+    site.burst("--processes", "1")
+    assert len({job.wait("1s").result for job in jobs}) == 1
+
+
+@pytest.mark.postgres
+def test_router_can_keep_every_migration_off_a_database(site, postgres):
+    postgres.create_database("elsewhere")
+    settings = {
+        "DATABASES": {"default": site.database(NAME="elsewhere")},
+        "DATABASE_ROUTERS": [f"{SETUPS}.NoCoordinatorHere"],
+    }
+    process = site.manage("migrate", "task_coordinator", settings=settings)
+    assert process.returncode == 0, process.output
+
+
+def test_api_says_so_if_the_app_is_not_installed(site):
+    script = site.python("from task_coordinator import schedule", settings={"INSTALLED_APPS": []})
+    script.wait()
+    assert 'Add "task_coordinator" to INSTALLED_APPS' in script.output

@@ -7,6 +7,7 @@ from uuid import UUID
 import pytest
 from django.db import transaction
 from django.http import QueryDict
+from django.utils.functional import SimpleLazyObject
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -128,3 +129,14 @@ def test_change_to_params_after_the_call_changes_no_job():
     job = schedule("echo", params)
     params["ids"].append(2)
     assert job.params == Job.objects.get().params == {"ids": [1]}
+
+
+@pytest.mark.parametrize("value", ["text", 7, 1.5])
+def test_lazy_object_is_refused_by_its_place(db, value):
+    with pytest.raises(InvalidParams, match=r'params\["a"\]\[0\] is a lazy object'):
+        schedule("echo", {"a": [SimpleLazyObject(lambda: value)]})
+
+
+def test_lazy_text_is_a_key_like_any_other(db):
+    lazy = schedule("echo", idempotency_key=SimpleLazyObject(lambda: "k"))
+    assert schedule("echo", idempotency_key="k") == lazy

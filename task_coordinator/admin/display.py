@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from datetime import datetime
 from typing import Any
 
@@ -11,11 +12,13 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
-from task_coordinator.admin import masking
+from task_coordinator import masking
 from task_coordinator.health.figures import Count, roughly
 from task_coordinator.statuses import Status
 from task_coordinator.store import clock
 
+#: A page shows this many characters of a value.
+_SHOWN = 50_000
 NOTHING = SafeString('<span class="tc-none">&ndash;</span>')
 
 
@@ -82,11 +85,21 @@ def progress(report: Any) -> SafeString:
         return SafeString()
     total = report.get("total")
     amount = f"{min(int(100 * done / total), 100)}%" if total else str(Count(int(done)))
-    return meter(done, total, f"{amount} {report.get('message', '')}")
+    return meter(done, total, masking.masked_text(f"{amount} {report.get('message', '')}"))
 
 
-def payload(value: Any) -> SafeString:
-    return format_html('<pre class="tc-text" tabindex="0">{}</pre>', masking.as_text(value))
+def payload(masked: Any) -> SafeString:
+    return format_html('<pre class="tc-text" tabindex="0">{}</pre>', _as_text(masked))
+
+
+def _as_text(value: Any) -> str:
+    """Indented JSON, cut at a length that a page can hold."""
+    parts, length = [], 0
+    for part in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(value):
+        parts.append(part)
+        if (length := length + len(part)) > _SHOWN:
+            return "".join(parts)[:_SHOWN] + "\n" + _("… The rest is not shown.")
+    return "".join(parts)
 
 
 def gist(error: str) -> str:

@@ -14,7 +14,7 @@ from django.utils.timezone import get_current_timezone_name
 from django.utils.translation import gettext_lazy as _
 
 from task_coordinator import definitions, options, payloads, registry
-from task_coordinator.admin import masking
+from task_coordinator.admin.params import masked, unmasked
 from task_coordinator.conf import conf
 from task_coordinator.durations import (
     NO_LIMIT,
@@ -136,6 +136,12 @@ class JobForm(forms.Form):
             raise forms.ValidationError(_("Give a delay or a time, not both."))
         return run_at and _checked(clock.parse_instant, run_at)
 
+    def clean_dedupe_key(self) -> Any:
+        key = self.cleaned_data["dedupe_key"]
+        if key and self.cleaned_data.get("idempotency_key"):
+            raise forms.ValidationError(_("Give an idempotency key or a dedupe key, not both."))
+        return key
+
     def arguments(self) -> dict[str, Any]:
         """For `schedule`."""
         return _as_arguments(self.cleaned_data)
@@ -167,7 +173,7 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
         stored = self.instance
         if stored.pk and "name" in self.fields:
             self.fields["name"].disabled = True
-        params = masking.masked(stored.params)
+        params = masked(stored.method, stored.params)
         self.initial["params"] = json.dumps(params, indent=2, ensure_ascii=False) if params else ""
         for name in ("interval", "offset", "timeout"):
             if (duration := getattr(stored, name)) is not None:
@@ -176,7 +182,7 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
 
     def clean_params(self) -> Any:
         try:
-            return masking.unmasked(self.cleaned_data["params"], self.instance.params)
+            return unmasked(self.cleaned_data["params"], self.instance.params)
         except LookupError:
             message = _("A masked value has moved or changed. Type it in place of the stars.")
             raise forms.ValidationError(message) from None

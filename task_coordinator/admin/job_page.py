@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
-from task_coordinator import registry
-from task_coordinator.admin import display, job_list, masking
+from task_coordinator import masking, registry
+from task_coordinator.admin import display, job_list, params
 from task_coordinator.durations import NO_LIMIT, format_duration
 from task_coordinator.health.figures import Count, roughly
 from task_coordinator.health.reasons import reasons
@@ -45,8 +45,8 @@ def context(admin: JobAdmin, job: Job, skipped: int) -> dict[str, Any]:
             )
             for reason in why
         ],
-        "params": display.payload(job.params),
-        "result": job.result is not None and display.payload(job.result),
+        "params": display.payload(params.masked(job.method, job.params)),
+        "result": job.result is not None and display.payload(masking.masked(job.result)),
         "error": "" if repeats_last_attempt else masking.masked_text(job.error),
         "attempts": [
             {

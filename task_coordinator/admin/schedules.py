@@ -16,7 +16,7 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_POST
 
 from task_coordinator import definitions
-from task_coordinator.admin import display
+from task_coordinator.admin import display, params
 from task_coordinator.admin.base import CoordinatorAdmin
 from task_coordinator.admin.forms import ScheduleForm
 from task_coordinator.durations import format_duration
@@ -197,7 +197,7 @@ class ScheduleAdmin(CoordinatorAdmin):
 
     @admin.display(description=_("params"))
     def masked_params(self, schedule: IntervalLock) -> SafeString:
-        return display.payload(schedule.params)
+        return display.payload(params.masked(schedule.method, schedule.params))
 
     @admin.display(description=_("timeout"))
     def time_limit(self, schedule: IntervalLock) -> str:

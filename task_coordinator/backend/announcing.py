@@ -1,34 +1,20 @@
-"""Sends the framework's signals for a task's start and end, at no cost while nobody listens."""
+"""Sends task_finished, at no cost while nobody listens."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import asyncio
+from typing import TYPE_CHECKING
 
 from django.core.signals import setting_changed
-from django.dispatch import Signal
 
 from task_coordinator import queues, registry
-from task_coordinator.backend import calls, results
-from task_coordinator.backend.framework import InvalidTask, TaskResult, signals, task_backends
+from task_coordinator.backend import calls, framework, results
+from task_coordinator.backend.framework import InvalidTask
 from task_coordinator.processor.threads import is_processor_thread
 from task_coordinator.signals import job_finished
 
 if TYPE_CHECKING:
     from task_coordinator.models import Job
-
-_LOG_RECEIVERS = {id(signals.log_task_started), id(signals.log_task_finished)}
-
-
-def is_heard(signal: Signal) -> bool:
-    """The framework's log lines repeat the processor's, so they count only if a site asks."""
-    return bool(signals.logger.level or signals.logger.handlers) or any(
-        entry[0][0] not in _LOG_RECEIVERS for entry in signal.receivers
-    )
-
-
-def send(signal: Signal, result: TaskResult[..., Any]) -> None:
-    """Django logs a receiver that raises."""
-    signal.send_robust(type(task_backends[result.backend]), task_result=result)
 
 
 class _Relay:
@@ -42,7 +28,7 @@ class _Relay:
         setting_changed.connect(self._follow_settings)
 
     def attach_if_heard(self) -> None:
-        if not self._is_attached and is_heard(signals.task_finished):
+        if not self._is_attached and _is_heard():
             self.switch(on=True)
 
     def _follow_settings(self, setting: str, **_: object) -> None:
@@ -54,15 +40,40 @@ class _Relay:
         self._is_attached = on
 
     def _receive(self, job: Job, **_: object) -> None:
-        if not is_heard(signals.task_finished):
+        if not _is_heard():
             if is_processor_thread():
                 self.switch(on=False)
         elif job.method in registry.task_queues():
-            try:
-                call = calls.load(job)
-            except InvalidTask:
-                return  # There is no task to tell of. The job's own error says why.
-            send(signals.task_finished, results.of(job, call))
+            _send_finished(job)
+
+
+def _is_heard() -> bool:
+    return any(each.is_heard(each.signals.task_finished) for each in framework.in_use())
+
+
+def _send_finished(job: Job) -> None:
+    try:
+        call = calls.load(job)
+    except InvalidTask:
+        return None  # There is no task to tell of. The job's own error says why.
+    own, result = framework.of_task(call.task), results.of(job, call)
+    if (exception := _exception_of(job)) is None:
+        return own.send(own.signals.task_finished, result)
+    # Send it while the exception is being handled, as receivers read sys.exc_info().
+    traceback = exception.__traceback__
+    try:
+        raise exception
+    except BaseException:
+        exception.__traceback__ = traceback
+        own.send(own.signals.task_finished, result)
+
+
+def _exception_of(job: Job) -> BaseException | None:
+    if job.status == "timed-out":
+        return TimeoutError(job.error)
+    if job.status == "cancelled":
+        return asyncio.CancelledError(job.error)
+    return job._exception
 
 
 relay = _Relay()

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 from django.utils.module_loading import import_string
 
 from task_coordinator import queues, registry
-from task_coordinator.backend.framework import InvalidTask, Task, normalize_json
+from task_coordinator.backend.framework import InvalidTask, Task, is_task, normalize_json
 from task_coordinator.spelling import quote
 
 if TYPE_CHECKING:
@@ -71,6 +72,21 @@ def load(job: Job) -> Call:
     return Call(task, args, kwargs)
 
 
+def parameter_names(params: object) -> list[str]:
+    """The name that each of the call's positional arguments has in the task, if that is known."""
+    try:
+        task, args, _ = parse(params)
+    except Exception:  # Importing a module can raise anything.
+        return []
+    names = []
+    for parameter in [*inspect.signature(task.func).parameters.values()][task.takes_context :]:
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [parameter.name] * len(args)
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(parameter.name)
+    return names
+
+
 def find(path: str) -> AnyTask:
     """Only what @task has declared: a row in the database must not choose any other function."""
     try:
@@ -78,9 +94,9 @@ def find(path: str) -> AnyTask:
         found = None if "__main__" in path.split(".") else import_string(path)
     except (ImportError, ValueError, TypeError) as error:
         raise InvalidTask(f"cannot import the task {quote(path)} ({error}).") from error
-    if not isinstance(found, Task):
+    if not is_task(found):
         raise InvalidTask(
             f"{quote(path)} is not a task. Put @task on the function, at the top level of a module"
             " that a worker can import."
         )
-    return found
+    return cast(AnyTask, found)

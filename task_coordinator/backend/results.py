@@ -5,18 +5,19 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any
 
+from task_coordinator.backend import framework
 from task_coordinator.backend.calls import Call
-from task_coordinator.backend.framework import TaskError, TaskResult, TaskResultStatus
+from task_coordinator.backend.framework import TaskResult
 from task_coordinator.statuses import UNSUCCESSFUL, WAITING
 
 if TYPE_CHECKING:
-    from task_coordinator.models import Job
+    from task_coordinator.models import Attempt, Job
 
 _STATUSES = {
-    **dict.fromkeys(WAITING, TaskResultStatus.READY),
-    "running": TaskResultStatus.RUNNING,
-    "succeeded": TaskResultStatus.SUCCESSFUL,
-    **dict.fromkeys(UNSUCCESSFUL, TaskResultStatus.FAILED),
+    **dict.fromkeys(WAITING, "READY"),
+    "running": "RUNNING",
+    "succeeded": "SUCCESSFUL",
+    **dict.fromkeys(UNSUCCESSFUL, "FAILED"),
 }
 #: What stands for the exception of an attempt that raised none of its own.
 _STAND_INS = {"timed-out": "builtins.TimeoutError", "cancelled": "asyncio.CancelledError"}
@@ -26,18 +27,18 @@ _CLASS = re.compile(r"^(?:  \| )?(\w[\w.<>]*)(?::|$)", re.MULTILINE)
 
 
 def of(job: Job, call: Call) -> TaskResult[Any, Any]:
-    status = _STATUSES[job.status]
+    base = framework.of_task(call.task).base
     has_history = job.attempt > (job.status in ("running", "succeeded"))
     history = list(job.history.using(job.database)) if has_history else []
-    errors = [_error(attempt.status, attempt.error) for attempt in history]
+    errors = [(_class_path(attempt), attempt.error) for attempt in history]
     if job.status == "cancelled" and not (history and history[-1].status == "cancelled"):
-        errors.append(_error(job.status, job.error))
+        errors.append((_STAND_INS[job.status], job.error))
     # A job's row names only the last worker to have claimed it.
     workers = ["unknown"] * (job.attempt - 1) + [f"{job.processor}-{job.worker}"]
-    result: TaskResult[Any, Any] = TaskResult(
+    result: TaskResult[Any, Any] = base.TaskResult(
         task=call.task,
         id=str(job.pk),
-        status=status,
+        status=base.TaskResultStatus(_STATUSES[job.status]),
         enqueued_at=job.created_at,
         started_at=history[0].started_at if history else job.started_at,
         last_attempted_at=job.started_at,
@@ -45,18 +46,21 @@ def of(job: Job, call: Call) -> TaskResult[Any, Any]:
         args=call.args,
         kwargs=call.kwargs,
         backend=call.task.backend,
-        errors=errors,
+        errors=[
+            base.TaskError(exception_class_path=path, traceback=f"{text}\n")
+            for path, text in errors
+        ],
         worker_ids=workers[: job.attempt],
     )
-    if status == TaskResultStatus.SUCCESSFUL:
+    if job.status == "succeeded":
         object.__setattr__(result, "_return_value", job.result)
     return result
 
 
-def _error(status: str, text: str) -> TaskError:
-    path = _STAND_INS.get(status)
-    if path is None:
-        match = _CLASS.search(_CHAIN.split(text)[-1])
-        name = match[1] if match else "Exception"
-        path = name if "." in name else f"builtins.{name}"
-    return TaskError(exception_class_path=path, traceback=f"{text}\n")
+def _class_path(attempt: Attempt) -> str:
+    if path := attempt.exception or _STAND_INS.get(attempt.status):
+        return path
+    # The rows of format 1 have the class only in their traceback.
+    match = _CLASS.search(_CHAIN.split(attempt.error)[-1])
+    name = match[1] if match else "Exception"
+    return name if "." in name else f"builtins.{name}"

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from task_coordinator.backend import announcing, calls, results
-from task_coordinator.backend.framework import TaskContext, normalize_json, signals
+from asgiref.sync import sync_to_async
+
+from task_coordinator.backend import announcing, calls, framework, results
+from task_coordinator.backend.framework import normalize_json
 from task_coordinator.execution import outcomes
 from task_coordinator.store.claims import Outcome
 
@@ -16,25 +18,25 @@ if TYPE_CHECKING:
     from task_coordinator.models import Job
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class JobContext(TaskContext):  # type: ignore[misc, type-arg]
-    """Gives a task its job too, for `set_progress()` and `stopping`."""
-
-    job: Job
-
-
 def run(job: Job) -> Outcome | Awaitable[Outcome]:
     announcing.relay.attach_if_heard()
     # A copy: the function may change its arguments, and task_finished must show the stored ones.
     task, args, kwargs = calls.parse(normalize_json(job.params))
-    is_heard = announcing.is_heard(signals.task_started)
+    own = framework.of_task(task)
+    is_heard = own.is_heard(own.signals.task_started)
     if is_heard or task.takes_context:
         result = results.of(job, calls.load(job))
         if is_heard:
-            announcing.send(signals.task_started, result)
+            own.send(own.signals.task_started, result)
         if task.takes_context:
-            args = [JobContext(task_result=result, job=job), *args]
-    value = task.func(*args, **kwargs)
+            args = [own.context_class(task_result=result, job=job), *args]
+    if type(task).call is own.base.Task.call:
+        value = task.func(*args, **kwargs)
+    elif inspect.iscoroutinefunction(task.func):
+        # call() then runs the coroutine on our event loop, where a timeout can cancel it.
+        value = sync_to_async(task.call)(*args, **kwargs)
+    else:
+        value = task.call(*args, **kwargs)
     return _await(value) if inspect.isawaitable(value) else _success(value)
 
 

@@ -26,11 +26,16 @@ def clean_context() -> contextvars.Context:
 
 
 class Connections:
-    """The connections of the thread that made it."""
+    """The connections of the thread that made it, which are put in autocommit mode."""
 
     def __init__(self) -> None:
         self._all: list[Any] = [*connections.all()]
         self._trusted_until = 0.0
+        for connection in self._all:
+            if not connection.settings_dict["AUTOCOMMIT"]:
+                # A copy, since the site's own threads share the original.
+                connection.settings_dict = {**connection.settings_dict, "AUTOCOMMIT": True}
+        self.tidy()
 
     def check(self) -> None:
         """Before a job: has Django test a doubtful connection, when the job first uses it."""
@@ -54,7 +59,7 @@ class Connections:
             left_open |= is_open
             is_changed = connection.autocommit != connection.settings_dict["AUTOCOMMIT"]
             # A pool may have fewer connections than there are slots.
-            is_borrowed = "pool" in connection.settings_dict["OPTIONS"]
+            is_borrowed = connection.settings_dict["OPTIONS"].get("pool")
             if distrust or is_open or is_changed or is_borrowed or connection.errors_occurred:
                 _discard(connection)
         return left_open

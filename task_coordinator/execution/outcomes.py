@@ -28,11 +28,12 @@ def of_return(value: object) -> Outcome:
 
 
 def of_exception(exception: BaseException) -> Outcome:
-    if isinstance(exception, Snooze):
+    leaves = _leaves(exception)
+    if isinstance(snooze := leaves[0], Snooze) and all(isinstance(e, Snooze) for e in leaves):
         try:
-            params, limit = exception.params, conf().max_payload_bytes
+            params, limit = snooze.params, conf().max_payload_bytes
             encoded = None if params is None else payloads.encode_params(params, limit)
-            return Outcome("snoozed", delay=parse_duration(exception.delay), params=encoded)
+            return Outcome("snoozed", delay=parse_duration(snooze.delay), params=encoded)
         except InvalidValue as mistake:
             exception = mistake
     return Outcome("failed", error=_describe(exception), exception=exception)
@@ -48,10 +49,18 @@ def of_stop(stop: Outcome, exception: BaseException | None) -> Outcome:
 def conclude(claim: Claim, outcome: Outcome) -> None:
     """Gives the claim its outcome, with a delay if the job gets another attempt."""
     is_setback = outcome.kind in FAILURES
-    if is_setback and claim.may_retry and not isinstance(outcome.exception, Abort):
+    is_aborted = any(isinstance(leaf, Abort) for leaf in _leaves(outcome.exception))
+    if is_setback and claim.may_retry and not is_aborted:
         claim.job.error = outcome.error
         outcome = replace(outcome, delay=claim.handler.retry_delay(claim.job))
     claim.outcome = outcome
+
+
+def _leaves(exception: BaseException | None) -> list[BaseException | None]:
+    """The exception or, for a group such as a TaskGroup raises, those in it."""
+    if isinstance(exception, BaseExceptionGroup):
+        return [leaf for member in exception.exceptions for leaf in _leaves(member)]
+    return [exception]
 
 
 def _describe(exception: BaseException) -> str:

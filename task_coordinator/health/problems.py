@@ -22,7 +22,16 @@ from task_coordinator.spelling import quote
 from task_coordinator.statuses import FAILURES
 from task_coordinator.store import census, sql, tables
 
-KINDS = ("unserved", "abandoned", "long-wait", "blocked", "undeclared", "stalled", "old-snapshot")
+KINDS = (
+    "refused",
+    "unserved",
+    "abandoned",
+    "long-wait",
+    "blocked",
+    "undeclared",
+    "stalled",
+    "old-snapshot",
+)
 #: The most jobs that are checked for a failed dependency, and the most schedules that are named.
 _CHECKED, _NAMED = 10_000, 5
 
@@ -47,12 +56,21 @@ def find(
 ) -> list[Problem]:
     found = [
         *(problem for method in methods for problem in _of_method(method, max_wait)),
+        *_refused(live),
         *_blocked(using, methods),
         *_undeclared(using, live),
         *_stalled(using, now, live),
         *_old_snapshot(using, now, max_wait),
     ]
     return sorted(found, key=lambda problem: KINDS.index(problem.kind))
+
+
+def _refused(live: list[ProcessorHealth]) -> Iterator[Problem]:
+    cure = _("Remove the cause in the database. The processor keeps trying.")
+    for lease in (processor.lease for processor in live):
+        for fault in lease.faults:
+            message = _("On %(processor)s: %(fault)s") % {"processor": lease, "fault": fault}
+            yield Problem("refused", message, cure)
 
 
 def _of_method(method: MethodHealth, max_wait: timedelta) -> Iterator[Problem]:

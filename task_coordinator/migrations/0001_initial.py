@@ -626,5 +626,5 @@ class Migration(migrations.Migration):
                 condition=models.Q(("state", "check")), fields=["id"], name="tc_dependency_check"
             ),
         ),
-        migrations.RunPython(tune_storage, migrations.RunPython.noop),
+        migrations.RunPython(tune_storage, migrations.RunPython.noop, hints={"model_name": "job"}),
     ]

@@ -17,6 +17,8 @@ class Lease(models.Model):
     methods = models.JSONField(_("methods"), default=list)
     schedules = models.JSONField(_("schedules"), default=list)
     slots = models.IntegerField(_("slots"))
+    #: What the database keeps refusing it, in sentences.
+    faults = models.JSONField(default=list, db_default=models.Value([], models.JSONField()))
     started_at = InstantField(_("started"))
     heartbeat_at = InstantField(_("last heartbeat"))
     expires_at = InstantField(_("expires"))

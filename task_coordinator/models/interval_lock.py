@@ -16,7 +16,7 @@ from task_coordinator import definitions, options
 from task_coordinator.durations import NO_LIMIT
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.models.fields import DurationField, InstantField, PayloadField
-from task_coordinator.models.routing import Routed, alters_data, as_deleted, ids_to_write
+from task_coordinator.models.routing import Routed, alters_data, as_deleted, change_all
 from task_coordinator.recurrence import Rule
 from task_coordinator.spelling import quote
 from task_coordinator.store import clock, control, schedules, sql
@@ -34,7 +34,7 @@ _STANDING = (
 class IntervalLockQuerySet(models.QuerySet["IntervalLock"]):
     @alters_data
     def delete(self) -> tuple[int, dict[str, int]]:
-        return as_deleted(IntervalLock, control.in_batches(*ids_to_write(self), schedules.delete))
+        return as_deleted(IntervalLock, change_all(self, schedules.delete))
 
 
 class IntervalLock(Routed):

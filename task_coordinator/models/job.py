@@ -2,12 +2,11 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any, Self
 
-from django.db import connections, models
+from django.db import connections, models, router
 from django.db.models import F, Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
@@ -16,10 +15,12 @@ from task_coordinator import options, payloads
 from task_coordinator.durations import Duration, parse_duration
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.models.fields import DurationField, InstantField, PayloadField
-from task_coordinator.models.routing import Routed, alters_data, as_deleted, ids_to_write
+from task_coordinator.models.routing import Routed, alters_data, as_deleted, change_all
 from task_coordinator.statuses import FINAL, WAITING, Status, Turn
-from task_coordinator.store import claiming, clock, control, transitions
+from task_coordinator.store import claiming, clock, control, keys, transitions
 from task_coordinator.store.claims import Tether
+
+_TO_REVIEW = Q(turn="asking") | Q(finished_at__isnull=False) & (Q(turn="held") | Q(awaited=True))
 
 
 class JobQuerySet(models.QuerySet["Job"]):
@@ -27,20 +28,42 @@ class JobQuerySet(models.QuerySet["Job"]):
 
     @alters_data
     def cancel(self) -> int:
-        return control.in_batches(*ids_to_write(self), control.cancel)
+        return change_all(self, control.cancel)
 
     @alters_data
     def retry(self) -> int:
-        return control.in_batches(*ids_to_write(self), control.retry)
+        return change_all(self, control.retry)
 
     @alters_data
     def reschedule(self, run_at: datetime | None = None) -> int:
-        return control.in_batches(*ids_to_write(self), _rescheduler(run_at))
+        return change_all(self, _rescheduler(run_at))
 
     @alters_data
     def delete(self) -> tuple[int, dict[str, int]]:
         self._result_cache = None
-        return as_deleted(Job, control.in_batches(*ids_to_write(self), control.delete))
+        return as_deleted(Job, change_all(self, control.delete))
+
+    def bulk_create(self, objs: Any, *args: Any, **kwargs: Any) -> Any:
+        jobs = list(objs)
+        _place(jobs, self._db or router.db_for_write(Job))  # type: ignore[attr-defined]
+        return super().bulk_create(jobs, *args, **kwargs)
+
+
+class _OldestFirst(JobQuerySet):
+    """Drops its order where Django would group by it, as Django does for Meta.ordering."""
+
+    ORDER = F("id").asc()
+
+    def annotate(self, *args: Any, **kwargs: Any) -> Self:
+        jobs = super().annotate(*args, **kwargs)
+        return jobs._unordered() if jobs.query.group_by and jobs._fields else jobs  # type: ignore[attr-defined]
+
+    def distinct(self, *field_names: Any) -> Self:
+        jobs = super().distinct(*field_names)
+        return jobs._unordered() if field_names or jobs._fields else jobs  # type: ignore[attr-defined]
+
+    def _unordered(self) -> Self:
+        return self.order_by() if self.query.order_by == (self.ORDER,) else self
 
 
 class Job(Routed):
@@ -65,6 +88,8 @@ class Job(Routed):
 
     idempotency_key = models.CharField(_("idempotency key"), max_length=255, null=True, blank=True)
     dedupe_key = models.CharField(_("dedupe key"), max_length=255, null=True, blank=True)
+    #: NULL keeps a job out of the unique index: its twin was held by another transaction.
+    dedupe_unique = models.BooleanField(null=True, default=True, db_default=True, editable=False)
     serial_key = models.CharField(_("serial key"), max_length=255, null=True, blank=True)
     turn = models.CharField(_("turn"), max_length=7, choices=Turn, null=True, blank=True)
     awaited = models.BooleanField(default=False, db_default=False)
@@ -101,6 +126,8 @@ class Job(Routed):
 
     #: On the instance that a handler is given: its worker, and the token of its claim.
     _tether: tuple[Tether, int] | None = None
+    #: On the instance that a signal is sent with: what its last attempt raised.
+    _exception: BaseException | None = None
 
     class Meta:
         verbose_name = _("job")
@@ -136,8 +163,12 @@ class Job(Routed):
             models.Index(
                 fields=["id"],
                 name="tc_job_review",
-                condition=Q(turn="asking")
-                | Q(finished_at__isnull=False) & (Q(turn="held") | Q(awaited=True)),
+                condition=_TO_REVIEW,
+            ),
+            models.Index(
+                *(F("status"), F("method"), claiming.rank(), F("run_at"), F("id")),
+                name="tc_job_promotion",
+                condition=_TO_REVIEW | Q(status="scheduled"),
             ),
             models.Index(
                 fields=["original"], name="tc_job_original", condition=Q(original__isnull=False)
@@ -145,13 +176,13 @@ class Job(Routed):
         ]
         constraints = [
             models.UniqueConstraint(
-                fields=["idempotency_key", "method"],
-                name="tc_job_idempotency_key",
+                *(F("idempotency_key"), F("method"), keys.task_of_row()),
+                name="tc_job_idempotency",
                 condition=Q(idempotency_key__isnull=False),
             ),
             models.UniqueConstraint(
-                fields=["dedupe_key", "method"],
-                name="tc_job_dedupe_key",
+                *(F("dedupe_key"), F("method"), keys.task_of_row(), F("dedupe_unique")),
+                name="tc_job_dedupe",
                 condition=Q(dedupe_key__isnull=False),
             ),
             models.UniqueConstraint(
@@ -173,7 +204,8 @@ class Job(Routed):
         return f"{self.method} #{self.pk}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_tether"}
+        state = super().__getstate__()
+        return {name: state[name] for name in state if name not in ("_tether", "_exception")}
 
     def save(self, *, update_fields: Any = None, **kwargs: Any) -> None:
         # A stale copy would put back its old status, and the job would run twice.
@@ -182,12 +214,8 @@ class Job(Routed):
                 f"Job {self.pk} cannot be saved, as a processor may have changed it. Use cancel(),"
                 " retry() or reschedule(); in a handler, return a result or raise Snooze."
             )
-        if self._state.adding and self.status == Status.READY and self.turn is None:
-            # One made by create() waits for its time and its turn, as one from schedule() does.
-            now = clock.now(kwargs.get("using") or self.database)
-            due = clock.aware(InstantField().get_prep_value(self.run_at))
-            self.status = transitions.add(due, self.serial_key, False, now)
-            self.turn = Turn.ASKING if self.status == Status.BLOCKED else None
+        if self._state.adding:
+            _place([self], kwargs.get("using") or self.database)
         super().save(update_fields=update_fields, **kwargs)
 
     @alters_data
@@ -203,7 +231,8 @@ class Job(Routed):
     @property
     def dependencies(self) -> JobQuerySet:
         """The jobs that it was scheduled after, oldest first."""
-        return Job.objects.using(self.database).filter(dependant_links__job=self.pk).order_by("id")
+        jobs = _OldestFirst(Job, using=self.database)
+        return jobs.filter(dependant_links__job=self.pk).order_by(jobs.ORDER)
 
     @property
     def stopping(self) -> bool:
@@ -259,7 +288,7 @@ class Job(Routed):
             raise TimeoutError(f"Job {self.pk} is still {self.status} after {timeout}.{cure}")
         return self
 
-    def _change(self, action: Callable[[str, Sequence[int]], int], done: str, cure: str) -> None:
+    def _change(self, action: control.Action, done: str, cure: str) -> None:
         if not control.in_batches(self.database, [self.pk], action):
             raise self._refusal(done, cure)
         self.refresh_from_db(self.database)
@@ -271,6 +300,16 @@ class Job(Routed):
         return InvalidTransition(f"Job {self.pk} no longer exists, and cannot be {done}.")
 
 
-def _rescheduler(run_at: datetime | None) -> Callable[[str, Sequence[int]], int]:
+def _place(jobs: list[Job], using: str) -> None:
+    """Makes jobs from create() wait for their time and their turn, as those of schedule() do."""
+    if new := [job for job in jobs if job.status == Status.READY and job.turn is None]:
+        now = clock.now(using)
+        for job in new:
+            due = InstantField().get_prep_value(job.run_at)
+            job.status = transitions.add(clock.aware(due), job.serial_key, False, now)
+            job.turn = Turn.ASKING if job.status == Status.BLOCKED else None
+
+
+def _rescheduler(run_at: datetime | None) -> control.Action:
     instant = options.argument("run_at", options.optional(clock.parse_instant), run_at)
     return partial(control.reschedule, run_at=instant)

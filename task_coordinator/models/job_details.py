@@ -1,12 +1,13 @@
 """Rows that belong to a job, and are deleted with it."""
 
 from django.db import models
-from django.db.models import Q
+from django.db.models import F, Q
 from django.utils.translation import gettext_lazy as _
 
 from task_coordinator.models.fields import InstantField
 from task_coordinator.models.job import Job
 from task_coordinator.statuses import Need, Status
+from task_coordinator.store import claiming
 
 
 class Attempt(models.Model):
@@ -16,6 +17,8 @@ class Attempt(models.Model):
     number = models.IntegerField(_("attempt"))
     status = models.CharField(_("status"), max_length=9, choices=Status)
     error = models.TextField(_("error"), blank=True)
+    #: The dotted path of the class of what the handler raised, if it raised.
+    exception = models.CharField(max_length=500, blank=True, default="", db_default="")
     started_at = InstantField(_("started"))
     finished_at = InstantField(_("finished"))
 
@@ -36,6 +39,9 @@ class Dependency(models.Model):
     parent = models.ForeignKey(
         Job, models.DO_NOTHING, related_name="dependant_links", db_constraint=False, db_index=False
     )
+    #: The job's own, so that the promoter can order dependencies without a join.
+    method = models.CharField(max_length=255, default="", db_default="")
+    priority = models.SmallIntegerField(default=0, db_default=0)
     needs_success = models.BooleanField()
     state = models.CharField(max_length=7, choices=Need)
 
@@ -45,6 +51,16 @@ class Dependency(models.Model):
             models.Index(fields=["job", "state"], name="tc_dependency_job"),
             models.Index(fields=["parent", "state"], name="tc_dependency_parent"),
             models.Index(fields=["id"], name="tc_dependency_check", condition=Q(state="check")),
+            models.Index(
+                *(F("method"), claiming.rank(), F("job"), F("id")),
+                name="tc_dependency_check_order",
+                condition=Q(state="check"),
+            ),
+            models.Index(
+                *(F("parent"), F("method"), claiming.rank(), F("job"), F("id")),
+                name="tc_dependency_release_order",
+                condition=Q(state="waiting"),
+            ),
         ]
 
     def __str__(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 
 from django.db import models, router
 
+from task_coordinator.store import control
 from task_coordinator.store.tables import Pinned
 
 Method = TypeVar("Method")
@@ -39,10 +40,11 @@ def alters_data(method: Method) -> Method:
     return method
 
 
-def ids_to_write(queryset: models.QuerySet[Any]) -> tuple[str, list[int]]:
-    """The database that a queryset writes to, and the ids that it selects there."""
+def change_all(queryset: models.QuerySet[Any], action: control.Action) -> int:
+    """Applies the action to the rows that a queryset selects, on the database that it writes to."""
     using = queryset._db or router.db_for_write(queryset.model, **queryset._hints)  # type: ignore[attr-defined]
-    return using, list(queryset.using(using).values_list("pk", flat=True))
+    ids = list(queryset.using(using).values_list("pk", flat=True))
+    return control.in_batches(using, ids, action, queryset)
 
 
 def as_deleted(model: type[models.Model], count: int) -> tuple[int, dict[str, int]]:

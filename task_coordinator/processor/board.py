@@ -22,7 +22,8 @@ MOST_SLOTS = 10_000
 _JOB = Struct("=qqdddq")  # id, token, claimed, deadline, needed_by, id
 _ORDER = Struct("=qqdqq")  # id, token, since, reason, id
 _SLOT_SIZE = _JOB.size + _ORDER.size
-_HEADER_SIZE = 16 * 8
+_NUMBERS_SIZE, _FAULT_SIZE = 16 * 8, 1024
+_HEADER_SIZE = _NUMBERS_SIZE + _FAULT_SIZE
 
 
 class Reason(IntEnum):
@@ -79,7 +80,8 @@ class Board:
     def __init__(self, memory: Any, slots: int) -> None:
         self.slots = slots
         self._memory = view = memoryview(memory).cast("B")
-        self.header = view[:_HEADER_SIZE].cast("d")
+        self.header = view[:_NUMBERS_SIZE].cast("d")
+        self._fault = view[_NUMBERS_SIZE:_HEADER_SIZE]
         #: The id of each job that has started and whose outcome is not recorded yet, or zero.
         self.cells = view[_HEADER_SIZE + slots * _SLOT_SIZE :].cast("q")
         self._last_look = self._spared_until = 0.0
@@ -87,6 +89,15 @@ class Board:
     @staticmethod
     def size(slots: int) -> int:
         return _HEADER_SIZE + slots * _SLOT_SIZE + 2 * (slots + MOST_AHEAD) * 8
+
+    @property
+    def fault(self) -> str:
+        """What the database keeps refusing this worker, for the supervisor to report."""
+        return bytes(self._fault).partition(b"\0")[0].decode(errors="ignore")
+
+    @fault.setter
+    def fault(self, text: str) -> None:
+        self._fault[:] = text.encode(errors="replace")[:_FAULT_SIZE].ljust(_FAULT_SIZE, b"\0")
 
     def may_start(self, claimed: float, now: float) -> bool:
         header = self.header  # It runs for every job: draining, good_since, good_until.

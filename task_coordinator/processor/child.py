@@ -59,7 +59,7 @@ def main(orders: Orders, processor: int, number: int, memory: Any, bell: Bell) -
     os.register_at_fork(after_in_child=_restore_signals)
     connection_created.connect(_end_queries_with_us)
     for alias, name in orders.database_names.items():
-        connections.settings[alias]["NAME"] = name
+        connections.settings[alias] |= {"NAME": name, "AUTOCOMMIT": True}
     django.setup()
     _serve(orders, processor, number, board, bell)
 

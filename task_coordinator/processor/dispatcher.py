@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections import deque
@@ -10,19 +11,22 @@ from dataclasses import dataclass
 from math import inf
 
 import psutil
-from django.db import connections
+from django.db import Error, connections
 
 from task_coordinator.conf import conf
 from task_coordinator.processor.board import MOST_AHEAD
 from task_coordinator.processor.courier import Courier
 from task_coordinator.processor.lanes import Lanes
-from task_coordinator.processor.logs import Reporter
-from task_coordinator.processor.loop import Chore
+from task_coordinator.processor.loop import Chore, retry_locked
+from task_coordinator.processor.recorder import Recorder
 from task_coordinator.processor.slots import Slots
 from task_coordinator.registry import Handler
-from task_coordinator.store import claiming, leases, promoter, recording, successes, wakeups
-from task_coordinator.store.claiming import Claimant
+from task_coordinator.store import claiming, errors, leases, promoter, recording, successes, wakeups
+from task_coordinator.store.claiming import Claimant, Request
 from task_coordinator.store.claims import Claim, Recorded
+from task_coordinator.store.recording import Recording
+
+logger = logging.getLogger("task_coordinator")
 
 #: A claimed job that has not started after this many seconds is handed back.
 HAND_BACK_AFTER = 0.15
@@ -48,6 +52,9 @@ class Dispatcher(Chore):
     A slot is free from the round that records its last job, so a crash leaves one in doubt.
     """
 
+    name = "claims and outcomes of a worker"
+    wait_after_refusal = 0.25
+
     def __init__(
         self,
         using: str,
@@ -61,7 +68,11 @@ class Dispatcher(Chore):
         self._slots, self._board, self._courier = slots, slots.board, courier
         self._lifespan, self._jobs_left = lifespan, lifespan.jobs or 2**62
         self._lanes = Lanes(using, handlers, slots.board.slots)
-        self._reporter = Reporter()
+        self._recorder = Recorder(using)
+        self._reporter = self._recorder.reporter
+        self._promoter = promoter.Promoter(using)
+        #: By method, a sentence that says why the database refused its last claim.
+        self._refused_claims: dict[str, str] = {}
         #: Every claim from its arrival until it is recorded, by its job's id and its token.
         self._held: set[tuple[int, int]] = set()
         self._unrecorded: list[Claim] = []
@@ -75,6 +86,10 @@ class Dispatcher(Chore):
         self._heard: deque[set[str]] = deque()
         #: Set when it has drained, and holds nothing.
         self.done = threading.Event()
+
+    @property
+    def fault(self) -> str:
+        return " ".join([self._recorder.fault, *self._refused_claims.values()]).strip()
 
     def hear(self, topics: set[str]) -> bool:
         self._heard.append(topics)  # A slot's thread may be in the middle of a step.
@@ -92,12 +107,14 @@ class Dispatcher(Chore):
             self._save_progress(now)
         if self._is_careful or not all(map(successes.can_share_a_round, self._unrecorded)):
             self._record_carefully()
+        if self._recorder.refused:
+            self._settle_recording(self._recorder.retry_refused())
         if now >= self._next_sweep:
             self._hand_back_strays(now)
         has_claimed = self._take_round(now)
         if now >= self._promote_by or (self._promote_by < inf and not has_claimed):
-            promoter.advance(self._using, promoter.look(self._using))
             self._promote_by = inf
+            self._promoter.advance(promoter.look(self._using))
         if self._to_wake:
             wakeups.send(connections[self._using], *self._to_wake)
             self._to_wake.clear()
@@ -131,14 +148,14 @@ class Dispatcher(Chore):
         if self._parked:
             self._slots.give(self._parked)
             self._parked = []
-        if request:
-            self._board.busy = True
-            done = claiming.claim(self._using, self._claimant, request, succeeded)
-            self._lanes.update(request, done)
-            recorded, claims = done.recorded, done.claims
-        elif succeeded:
-            recorded, claims = successes.record(connections[self._using], succeeded), []
-        else:
+        if not request and not succeeded:
+            return False
+        try:
+            recorded, claims = self._send(request, succeeded)
+        except Error as error:
+            if errors.kind(error) is not errors.Kind.REFUSAL:
+                raise
+            self._note_refusal(request, bool(succeeded), error)
             return False
         if claims:
             self._held.update([(claim.id, claim.token) for claim in claims])
@@ -158,6 +175,31 @@ class Dispatcher(Chore):
             self._slots.finished.extend(claims)
         return bool(claims)
 
+    def _send(
+        self, request: Request | None, succeeded: list[Claim]
+    ) -> tuple[Recorded, list[Claim]]:
+        if request is None:
+            return successes.record(connections[self._using], succeeded), []
+        self._board.busy = True
+        done = claiming.claim(self._using, self._claimant, request, succeeded)
+        self._lanes.update(request, done)
+        self._refused_claims.pop(request.handler.method, None)
+        return done.recorded, done.claims
+
+    def _note_refusal(self, request: Request | None, had_successes: bool, error: Error) -> None:
+        """Keeps whichever part of a round the database refuses from holding up the rest."""
+        if had_successes:  # Send the two parts separately, to find out which it is.
+            if request:
+                self._lanes.repeat(request)
+            self._record_carefully()
+        elif request:
+            method = request.handler.method
+            fault = f"The database refuses the claims of {method}: {errors.summary(error)}."
+            if self._refused_claims.get(method) != fault:
+                logger.error("%s It keeps trying.", fault)
+            self._refused_claims[method] = fault
+            self._lanes.rest(request, 1)
+
     def _capacity(self, leaving: int, now: float) -> tuple[int, int]:
         """How many slots are free, and how many jobs may be claimed in all."""
         board = self._board
@@ -167,16 +209,17 @@ class Dispatcher(Chore):
             return 0, 0
         # An outcome that waits for a locked row keeps its slot only if a crash could not retry it.
         spare = sum(claim.may_retry for claim in self._unrecorded) if self._is_careful else 0
-        return max(board.slots - held + spare, 0), room
+        return max(board.slots - held + spare + len(self._recorder.refused), 0), room
 
     def _record_carefully(self) -> None:
         if self._unrecorded:
-            done = recording.record(self._using, self._unrecorded)
+            done = self._recorder.record(self._unrecorded)
             self._unrecorded = done.locked
-            self._reporter.outcomes(done.saved)
-            self._reporter.lost(done.lost)
-            self._settle(done.saved + done.lost, done.is_awaited)
+            self._settle_recording(done)
         self._is_careful = bool(self._unrecorded)
+
+    def _settle_recording(self, done: Recording) -> None:
+        self._settle(done.saved + done.lost, done.is_awaited)
 
     def _settle_successes(self, claims: list[Claim], recorded: Recorded) -> None:
         self._reporter.successes(claims)
@@ -198,7 +241,10 @@ class Dispatcher(Chore):
         self._next_progress = now + FLUSH_EVERY
         try:
             recording.save_progress(self._using, progress)
-        except BaseException:
+        except Error as error:
+            if errors.kind(error) is errors.Kind.REFUSAL:
+                logger.warning("The database refuses progress: %s", errors.summary(error))
+                return
             for key, report in progress.items():
                 reports.setdefault(key, report)
             raise
@@ -209,22 +255,25 @@ class Dispatcher(Chore):
         strays = leases.held_by(
             self._using, self._handlers, claimant.processor, [claimant.worker], held
         )
-        if strays:
-            recording.record(self._using, strays, revoke=True)
-        self._next_sweep = now + (FLUSH_EVERY if strays else conf().lease.total_seconds() / 6)
+        has_more = strays and recording.record(self._using, strays, revoke=True).saved
+        self._next_sweep = now + (FLUSH_EVERY if has_more else conf().lease.total_seconds() / 6)
 
     def _next_wait(self) -> float:
         now, board = time.monotonic(), self._board
         has_backlog = bool(self._courier.backlog)
-        board.busy = bool(self._held) or has_backlog or self._promote_by < inf
-        if not self._held and (board.draining or self._jobs_left <= 0):
+        has_jobs = len(self._held) > len(self._recorder.refused)
+        board.busy = has_jobs or has_backlog or self._promote_by < inf
+        if not has_jobs and (board.draining or self._jobs_left <= 0):
             self._reporter.flush(at_once=True)
             board.draining = board.done = True
             self.done.set()
         if self._parked:
             return 0
         waits = [self._reporter.flush(), self._next_sweep - now, self._promote_by - now, 1]
-        if self._unrecorded or self._slots.has_queue() or self._slots.finished or has_backlog:
+        waits.append(self._recorder.seconds_until_retry)
+        if self._unrecorded:
+            waits.append(retry_locked(max(claim.ended for claim in self._unrecorded)))
+        if self._slots.has_queue() or self._slots.finished or has_backlog:
             waits.append(FLUSH_EVERY)
         if self._claimant.tether.progress:
             waits.append(self._next_progress - now)

@@ -93,5 +93,5 @@ class Processor:
         finally:
             board.draining = True
             worker.close()
-            upkeep.bury(Remains(1, stops.PROCESSOR_LOST, board.started()))
+            upkeep.bury(Remains(1, stops.PROCESSOR_LOST, board.started(), fault=board.fault))
             upkeep.stop()

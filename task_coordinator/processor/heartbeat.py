@@ -15,9 +15,18 @@ from task_coordinator.store import leases
 
 
 class Heartbeat(Chore):
+    name = "renewal of the lease"
+    wait_after_refusal = 0.1
+
     def __init__(
-        self, using: str, profile: leases.Profile, on_beat: Callable[[bool], None]
+        self,
+        using: str,
+        profile: leases.Profile,
+        faults: Callable[[], list[str]],
+        on_beat: Callable[[bool], None],
     ) -> None:
+        self._faults = faults
+        self._saved_faults: list[str] = []
         self._using, self._profile, self._on_beat = using, profile, on_beat
         self._lease = conf().lease.total_seconds()
         self._grace = min(GRACE, self._lease / 5)
@@ -42,8 +51,8 @@ class Heartbeat(Chore):
     def step(self) -> float:
         # Counted from the sending, as the database may have started the lease at any time since.
         sent = time.monotonic()
-        if self._good_until < inf:
-            leases.renew(self._using, self._profile)
+        if self._good_until < inf and leases.renew(self._using, self._profile):
+            self._saved_faults = []
         now = time.monotonic()
         has_lapsed = now >= self._good_until
         if self._judge_from == inf or (has_lapsed and self._good_until):
@@ -56,4 +65,7 @@ class Heartbeat(Chore):
             # Jobs are interrupted at this time, and are dead shortly before the lease ends.
             self._good_until = sent + self._lease * 0.95 - self._grace
         self._on_beat(has_lapsed)
+        if (faults := self._faults()) != self._saved_faults:
+            leases.save_faults(self._using, self._profile.id, faults)
+            self._saved_faults = faults
         return self._lease / 6 - (now - sent)

@@ -32,7 +32,7 @@ class HelpedLoop(Loop):
             self.bell.ring()
             return
         try:
-            is_fit = not self._errors and not self._is_stopping
+            is_fit = not (self._errors or self._refusals or self._is_stopping)
             wait = self._step_here() if is_fit else 0
         finally:
             self._turn.release()

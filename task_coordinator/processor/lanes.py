@@ -12,7 +12,7 @@ from operator import attrgetter
 from task_coordinator.conf import conf
 from task_coordinator.processor.board import MOST_AHEAD
 from task_coordinator.registry import Handler
-from task_coordinator.store import claiming, wakeups
+from task_coordinator.store import claiming, control, wakeups
 from task_coordinator.store.claiming import Position, Request, Round
 from task_coordinator.store.claims import Claim
 
@@ -39,14 +39,15 @@ class Lanes:
         self._lanes = {method: Lane(handler) for method, handler in handlers.items()}
         #: The methods that are thought to have ready jobs. None of them ranks before its position.
         self._positions: dict[str, Position] = {}
-        self._stale: set[str] = set()
+        #: The methods whose positions are to be looked up, and the rank to start each from.
+        self._stale: dict[str, int] = {}
         self._turns = count(1)
         self._next_rescan = self._no_survey_before = 0.0
 
     def hear(self, topics: set[str]) -> None:
         if wakeups.EVERYTHING in topics:
             self._next_rescan = 0
-        self._stale |= topics & self._lanes.keys()
+        self._stale |= dict.fromkeys(topics & self._lanes.keys(), claiming.START.rank)
 
     def choose(self, free: int, room: int) -> Request | None:
         """The next claim for `free` slots, of at most `room` jobs."""
@@ -89,9 +90,17 @@ class Lanes:
         elif request.worst_rank != claiming.LAST_RANK:
             # It may have jobs of lower priority, which must still go before yet lower ones.
             self._positions[method] = claiming.START._replace(rank=request.worst_rank + 1)
-            self._stale.add(method)
+            # Look past the ranks that were just tried: a job that is left there is locked.
+            self._stale.setdefault(method, request.worst_rank + 1)
         else:
             del self._positions[method]
+
+    def repeat(self, request: Request) -> None:
+        """Gives the method the next turn among those of its priority."""
+        self._lanes[request.handler.method].last_turn = -1
+
+    def rest(self, request: Request, seconds: float) -> None:
+        self._lanes[request.handler.method].rests_until = time.monotonic() + seconds
 
     def measure(self, claims: Sequence[Claim]) -> None:
         """Learns from finished jobs."""
@@ -124,19 +133,24 @@ class Lanes:
     def _survey(self, now: float) -> None:
         is_rescan = now >= self._next_rescan
         if is_rescan:
-            self._stale = set(self._lanes)
+            self._stale = dict.fromkeys(self._lanes, claiming.START.rank)
+        heads: dict[str, claiming.Head] = {}
         if self._may_survey():
-            methods = self._stale
-            if len(methods) == 1 and not is_rescan and not self._positions:
-                found = dict.fromkeys(methods, claiming.START)  # With no rival, just claim.
+            stale = self._stale
+            if len(stale) == 1 and not is_rescan and not self._positions:
+                # With no rival, just claim.
+                heads = dict.fromkeys(stale, claiming.Head(claiming.START, False))
             else:
-                found = claiming.heads(self._using, methods)
-            self._stale = set()
+                for rank in set(stale.values()):
+                    methods = [method for method in stale if stale[method] == rank]
+                    heads |= claiming.heads(self._using, methods, rank)
+            self._stale = {}
             self._no_survey_before = now + 10 * (time.monotonic() - now)
-            for method in methods:
+            for method in stale:
                 self._positions.pop(method, None)
                 if self._lanes[method].rests_until == inf:
                     self._lanes[method].rests_until = 0
-            self._positions |= found
+            self._positions |= {method: head.position for method, head in heads.items()}
         if is_rescan:
             self._next_rescan = now + conf().poll_interval.total_seconds()
+        control.requeue(self._using, [method for method, head in heads.items() if head.must_wait])

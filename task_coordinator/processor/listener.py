@@ -21,6 +21,8 @@ PING_AFTER = 2.0
 
 
 class Listener(Chore):
+    name = "listening for wake-ups"
+
     def __init__(self, using: str, relay: Callable[[str], None]) -> None:
         self._using, self._relay = using, relay
         self._listening_on: object = None
@@ -58,6 +60,8 @@ class Listener(Chore):
 
 class FileWatcher(Chore):
     """SQLite has no notices, but tells cheaply whether another connection has written."""
+
+    name = "watching for writes"
 
     def __init__(self, using: str, relay: Callable[[str], None]) -> None:
         self._using, self._relay = using, relay

@@ -13,10 +13,11 @@ from math import inf
 import psycopg
 from django.db import Error, connections
 
+from task_coordinator.conf import conf
 from task_coordinator.processor.bell import Bell
 from task_coordinator.processor.courier import Courier
 from task_coordinator.processor.threads import new_thread
-from task_coordinator.store import announcements, sessions, wakeups
+from task_coordinator.store import announcements, errors, sessions, wakeups
 
 logger = logging.getLogger("task_coordinator")
 
@@ -24,8 +25,17 @@ logger = logging.getLogger("task_coordinator")
 class Chore:
     """Safe to run in every processor at once, and to break off at any statement."""
 
+    #: What it does, for a sentence such as "The database refuses the pruning".
+    name: str
     #: The wake-up that brings its next step forward. With none, it keeps to its own time.
     topic: str | None = None
+    #: The seconds until its next step, after the database has refused one.
+    wait_after_refusal = 1.0
+
+    @property
+    def fault(self) -> str:
+        """A sentence on what it keeps failing to do, while it goes on with the rest."""
+        return ""
 
     def step(self) -> float:
         """Does a bounded piece of work, and returns the seconds until the next."""
@@ -39,6 +49,11 @@ class Chore:
 
     def finish(self) -> None:
         """A last step, when the loop is told to stop."""
+
+
+def retry_locked(since: float) -> float:
+    """The seconds until the next try at rows that another transaction has held since that time."""
+    return min(max((time.monotonic() - since) / 2, 0.01), conf().poll_interval.total_seconds(), 1)
 
 
 class Loop:
@@ -57,6 +72,8 @@ class Loop:
         self.has_died = False
         self._patience = patience
         self._cuts = self._errors = 0
+        #: For each chore whose last step was refused, a sentence that says why.
+        self._refusals: dict[Chore, str] = {}
         self._busy_since = inf
         self._is_stopping = False
         self._thread = new_thread(role, self._run)
@@ -85,7 +102,13 @@ class Loop:
 
     @property
     def is_healthy(self) -> bool:
-        return not (self.has_died or self._cuts or self._errors)
+        return not (self.has_died or self._cuts or self._errors or self._refusals)
+
+    @property
+    def faults(self) -> list[str]:
+        """Safe to read from any thread."""
+        found = [*self._refusals.values(), *(chore.fault for chore in self.chores)]
+        return [fault for fault in found if fault]
 
     @property
     def is_failing(self) -> bool:
@@ -108,7 +131,7 @@ class Loop:
                         due[chore] = self._take_step(chore) + time.monotonic()
                 if topics := self.bell.wait(min(due.values()) - time.monotonic()):
                     for chore in due:
-                        if chore.hear(topics) and not self._errors:
+                        if chore.hear(topics) and not self._errors and chore not in self._refusals:
                             due[chore] = 0
             for chore in self.chores:
                 if type(chore).finish is not Chore.finish:
@@ -129,19 +152,27 @@ class Loop:
             wait = chore.finish() if is_last else chore.step()  # type: ignore[func-returns-value]
         except (Error, psycopg.Error) as error:
             chore.on_error()
-            return self._recover(error)
+            return self._recover(chore, error)
         finally:
             self._busy_since = inf
             connection.queries_log.clear()
         if self._errors:
             logger.info("The %s has reached the database again", self.role)
         self._cuts = self._errors = 0
+        self._refusals.pop(chore, None)
         return wait or 0
 
-    def _recover(self, error: Exception) -> float:
+    def _recover(self, chore: Chore, error: Exception) -> float:
         """Returns how long to wait before trying again."""
-        if _is_contention(error.__cause__ or error):
+        kind, is_open = errors.kind(error), self._connection.connection is not None
+        if kind is errors.Kind.CONTENTION:
             return 0.01
+        if kind is errors.Kind.REFUSAL and is_open:
+            fault = f"The database refuses the {chore.name}: {errors.summary(error)}."
+            if self._refusals.get(chore) != fault:
+                logger.error("%s It keeps trying.", fault)
+            self._refusals[chore], self._cuts, self._errors = fault, 0, 0
+            return chore.wait_after_refusal
         if not self._errors and not self._is_stopping:
             cause = " ".join(str(error).split())[:300]
             logger.warning("The %s cannot use the database, and keeps trying: %s", self.role, cause)
@@ -150,9 +181,3 @@ class Loop:
         with suppress(Error):
             self._connection.close()
         return float(min(0.02 * 2 ** min(self._errors, 6), 1, self._patience / 4))
-
-
-def _is_contention(cause: BaseException) -> bool:
-    if isinstance(cause, psycopg.errors.LockNotAvailable | psycopg.errors.DeadlockDetected):
-        return True
-    return getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))

@@ -16,6 +16,9 @@ logger = logging.getLogger("task_coordinator")
 
 
 class Pruner(Chore):
+    name = "pruning"
+    wait_after_refusal = 60
+
     def __init__(self, using: str) -> None:
         self._using = using
         self._sweep: Iterator[int] | None = None
@@ -42,6 +45,6 @@ class Pruner(Chore):
         return max(min([5 * conf().lease.total_seconds(), *kept]), 1, 50 * in_vain)
 
     def _batches(self) -> Iterator[int]:
-        strays.sweep(self._using)
+        yield from strays.sweep(self._using)
         yield 0  # Counted as time in vain, so that many blocked jobs make sweeps rarer.
         yield from retention.prune(self._using)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from task_coordinator import registry
@@ -11,10 +11,10 @@ from task_coordinator.conf import conf
 from task_coordinator.execution import outcomes
 from task_coordinator.processor import stops
 from task_coordinator.processor.board import Reason
-from task_coordinator.processor.logs import Reporter
-from task_coordinator.processor.loop import Chore
-from task_coordinator.store import leases, recording
-from task_coordinator.store.claims import Claim, Outcome
+from task_coordinator.processor.loop import Chore, retry_locked
+from task_coordinator.processor.recorder import Recorder
+from task_coordinator.store import leases
+from task_coordinator.store.claims import Outcome
 
 DEATH = ":death"
 
@@ -28,26 +28,35 @@ class Remains:
     outcome: Outcome
     started: set[int]
     reasons: Mapping[int, Reason] = field(default_factory=dict)
+    #: What the database was refusing the worker, which may be why a job has no outcome.
+    fault: str = ""
     since: float = field(default_factory=time.monotonic)
 
 
 class Undertaker(Chore):
     """For this processor's own workers, of whose death it is certain."""
 
+    name = "recovery of a worker's jobs"
     topic = DEATH
 
     def __init__(self, using: str, processor: int) -> None:
         self._using, self._processor = using, processor
         self._remains: dict[int, Remains] = {}
+        self._recorder = Recorder(using, revoke=True)
+
+    @property
+    def fault(self) -> str:
+        return self._recorder.fault
 
     def receive(self, remains: Remains) -> None:
         self._remains[remains.worker] = remains
 
     def step(self) -> float:
-        dead = dict(self._remains)
-        claims = (
-            leases.held_by(self._using, registry.known(), self._processor, dead) if dead else []
-        )
+        self._recorder.retry_refused()
+        if not (dead := dict(self._remains)):
+            return 1
+        refused = [*self._recorder.refused]
+        claims = leases.held_by(self._using, registry.known(), self._processor, dead, refused)
         for claim in claims:
             remains = dead[claim.job.worker or 0]
             if reason := remains.reasons.get(claim.id):
@@ -55,9 +64,12 @@ class Undertaker(Chore):
                 error = f"{stop.error} It did not stop, so its process was killed."
                 outcomes.conclude(claim, replace(stop, error=error))
             elif claim.id in remains.started:
-                outcomes.conclude(claim, remains.outcome)
+                error = f"{remains.outcome.error} {remains.fault}".rstrip()
+                outcomes.conclude(claim, replace(remains.outcome, error=error))
         if claims:
-            return 0 if _record(self._using, claims) else 0.05
+            done = self._recorder.record(claims)
+            last_exit = max(remains.since for remains in dead.values())
+            return 0 if done.saved or done.refused else retry_locked(last_exit)
         # A dead worker's last claim can commit late, so it is looked for a while longer.
         for worker, remains in dead.items():
             remains.started, remains.reasons = set(), {}
@@ -75,29 +87,34 @@ class Undertaker(Chore):
 class Recovery(Chore):
     """For other processors, whose leases have run out."""
 
+    name = "recovery of another processor's jobs"
+
     def __init__(self, using: str, may_judge: Callable[[], bool]) -> None:
         self._using, self._may_judge = using, may_judge
         self._next_search = 0.0
+        self._recorder = Recorder(using, revoke=True)
         self.has_caught_up = False
+
+    @property
+    def fault(self) -> str:
+        return self._recorder.fault
 
     def step(self) -> float:
         lease = conf().lease.total_seconds()
         if not self._may_judge():
             return min(0.05 if not self.has_caught_up else 1, lease / 12)
+        self._recorder.retry_refused()
         # A job can also bear the name of a processor whose row is gone.
         if time.monotonic() >= self._next_search or leases.any_expired(self._using):
-            claims = leases.orphans(self._using, registry.known())
+            claims = leases.orphans(self._using, registry.known(), [*self._recorder.refused])
             for claim in claims:
                 outcomes.conclude(claim, stops.PROCESSOR_LOST)
-            if claims and self._may_judge() and _record(self._using, claims):
-                return 0
+            if claims and self._may_judge():
+                done = self._recorder.record(claims)
+                if done.saved or done.refused:
+                    self._next_search = 0  # There may be another batch.
+                    return 0
             leases.forget_expired(self._using)
             self._next_search = time.monotonic() + lease
         self.has_caught_up = True
         return min(1, max(lease / 12, 0.1))
-
-
-def _record(using: str, claims: Sequence[Claim]) -> bool:
-    saved = recording.record(using, claims, revoke=True).saved
-    Reporter().outcomes(saved)
-    return bool(saved)

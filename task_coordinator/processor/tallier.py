@@ -14,6 +14,9 @@ BUSY_INTERVAL, IDLE_INTERVAL = 10, 30
 
 
 class Tallier(Chore):
+    name = "tallying"
+    wait_after_refusal = IDLE_INTERVAL
+
     def __init__(self, using: str) -> None:
         self._using = using
         self._sweep: Iterator[None] | None = None

@@ -8,16 +8,23 @@ from math import inf
 
 from task_coordinator import definitions
 from task_coordinator.conf import conf
-from task_coordinator.processor.loop import Chore
+from task_coordinator.processor.loop import Chore, retry_locked
 from task_coordinator.store import promoter, schedules, ticks, wakeups
 
 
 class Promoter(Chore):
+    name = "promotion of waiting jobs"
     topic = wakeups.PROMOTE
 
     def __init__(self, using: str) -> None:
         self._using = using
-        self._rests_until = 0.0
+        self._promoter = promoter.Promoter(using)
+        self._rests_until = self._last_news = 0.0
+
+    def hear(self, topics: set[str]) -> bool:
+        if is_heard := super().hear(topics):
+            self._last_news = time.monotonic()
+        return is_heard
 
     def step(self) -> float:
         began = time.monotonic()
@@ -25,15 +32,21 @@ class Promoter(Chore):
             return self._rests_until - began
         outlook = promoter.look(self._using)
         wait = outlook.seconds_until_work
-        if wait <= 0:
-            wait = 0 if promoter.advance(self._using, outlook) else _when_locked(-wait)
-        else:
-            # A stream of wake-ups must not keep it looking for nothing all the time.
-            self._rests_until = began + min(wait, 0.004)
+        if wait > 0:
+            self._last_news = began + min(wait, 1)
+        elif self._promoter.advance(outlook):
+            self._last_news = began
+            return 0
+        else:  # All that is due is locked.
+            later = promoter.look(self._using, after=outlook.now)
+            wait = min(later.seconds_until_next_time, retry_locked(self._last_news))
+        # A stream of wake-ups must not keep it looking for nothing all the time.
+        self._rests_until = began + min(wait, 0.004)
         return min(wait, conf().poll_interval.total_seconds())
 
 
 class Ticker(Chore):
+    name = "ticks of schedules"
     topic = wakeups.TICK
 
     def __init__(self, using: str, processor: int, only_once: bool) -> None:
@@ -63,7 +76,10 @@ class Ticker(Chore):
         if wait <= 0:
             if ticks.tick(self._using, now, self._ignored):
                 return 0
-            wait = _when_locked(-wait)
+            # All that are due are locked.
+            later = ticks.look(self._using, self._ignored, after=now).next_tick
+            wait = retry_locked(time.monotonic() + wait)
+            wait = min(wait, (later - now).total_seconds()) if later else wait
         # Nothing tells of a run's end, and looking once a poll would never catch up.
         if since:
             wait = min(wait, max((now - since).total_seconds() / 4, 0.005))
@@ -77,8 +93,3 @@ class Ticker(Chore):
             ticks.report_unreadable(self._using)
             self._ignored.clear()  # They may have been mended, or changed to a method we know.
             self._next_review = time.monotonic() + conf().lease.total_seconds()
-
-
-def _when_locked(overdue: float) -> float:
-    """How soon to try again for work that is due, but that someone else has locked."""
-    return min(max(overdue / 2, 0.01), 0.1)

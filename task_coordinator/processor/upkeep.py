@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from django.db import connections
 
-from task_coordinator import definitions
+from task_coordinator import definitions, masking
 from task_coordinator.conf import conf
 from task_coordinator.processor import listener
 from task_coordinator.processor.bell import Bell
@@ -52,26 +52,21 @@ class Upkeep:
         self.posts: Mapping[int, Post] = {}
         self._posts_lock = threading.Lock()
         self._courier = Courier()
-        self._heartbeat = Heartbeat(using, profile, self._on_beat)
+        self._heartbeat = Heartbeat(using, profile, self._faults, self._on_beat)
         self._undertaker = Undertaker(using, self.id)
         self.ticker = Ticker(using, self.id, only_once=burst)
         self.recovery = Recovery(using, lambda: self._heartbeat.may_judge)
         self.burst = BurstEnd(self, [*handlers])
-        chores: list[Chore] = [self._undertaker, self.recovery, Orders(self), Pruner(using)]
-        chores.append(Tallier(using))
+        chores = [self._undertaker, Orders(self), self.ticker, Promoter(using), self.recovery]
+        chores += [self.burst] if burst else []
 
         lease, courier = conf().lease.total_seconds(), self._courier
         self._beating = Loop(using, "heartbeat", [self._heartbeat], courier, max(lease / 4, 1))
-        self._timekeeper = Loop(
-            using, "promoter", [self.ticker, Promoter(using)], courier, max(lease / 2, 3)
-        )
-        self._caretaker = Loop(
-            using,
-            "caretaker",
-            [*chores, self.burst] if burst else chores,
-            courier,
-            max(lease / 2, 3),
-        )
+        patience = max(lease / 2, 3)
+        self._timekeeper = Loop(using, "promoter", chores, courier, patience)
+        # Housekeeping runs the site's delete receivers, so nothing urgent shares its thread.
+        housekeeping = [Pruner(using), Tallier(using)]
+        self._caretaker = Loop(using, "caretaker", housekeeping, courier, patience)
         self._loops = [self._beating, self._timekeeper, self._caretaker]
         self._listening = None
         if conf().notify:
@@ -87,8 +82,8 @@ class Upkeep:
 
     @property
     def is_healthy(self) -> bool:
-        """The listener does not count: polling does its work."""
-        loops = (self._beating, self._timekeeper, self._caretaker)
+        """Jobs run without housekeeping, and without the listener, whose work polling does."""
+        loops = (self._beating, self._timekeeper)
         return all(loop.is_healthy for loop in loops) and not any(
             post.board.is_unwell for post in self.posts.values()
         )
@@ -114,8 +109,8 @@ class Upkeep:
         wakeups.subscribers[self.using].remove(self.relay)
         if self._listening:
             self._listening.stop(at_once=True)
-        # The caretaker gives the lease back, so the heartbeat must have ended by then.
-        for loop in (self._timekeeper, self._beating, self._caretaker):
+        # The timekeeper gives the lease back, so the heartbeat must have ended by then.
+        for loop in (self._beating, self._timekeeper, self._caretaker):
             loop.stop()
         self._courier.stop()
 
@@ -128,16 +123,19 @@ class Upkeep:
         with self._posts_lock:
             self.posts = {n: post for n, post in self.posts.items() if n != remains.worker}
         self._undertaker.receive(remains)
-        self._caretaker.bell.ring(DEATH)
+        self._timekeeper.bell.ring(DEATH)
 
     def relay(self, topic: str) -> None:
         if topic in self._handlers or topic == wakeups.EVERYTHING:
             for post in self.posts.values():
                 post.bell.ring(topic)
-        if topic in (wakeups.PROMOTE, wakeups.TICK, wakeups.EVERYTHING):
+        if topic in (wakeups.PROMOTE, wakeups.TICK, wakeups.CANCEL, wakeups.EVERYTHING):
             self._timekeeper.bell.ring(topic)
-        if topic in (wakeups.CANCEL, wakeups.EVERYTHING):
-            self._caretaker.bell.ring(topic)
+
+    def _faults(self) -> list[str]:
+        of_workers = [post.board.fault for post in self.posts.values()]
+        of_loops = [fault for loop in self._loops for fault in loop.faults]
+        return [masking.masked_text(fault) for fault in (*of_workers, *of_loops) if fault]
 
     def _on_beat(self, had_lapsed: bool) -> None:
         with self._posts_lock:
@@ -155,6 +153,7 @@ class Upkeep:
 class Orders(Chore):
     """Tells workers to stop the jobs that were cancelled, or whose claims were taken from them."""
 
+    name = "search for cancelled jobs"
     topic = wakeups.CANCEL
 
     def __init__(self, upkeep: Upkeep) -> None:
@@ -172,20 +171,39 @@ class Orders(Chore):
 
 
 class BurstEnd(Chore):
-    """Finds the moment at which nothing that the processor serves is due, or running in it."""
+    """Finds the moment at which nothing that the processor serves is due, or running in it.
+
+    Jobs that a caller's transaction holds do not count. Another processor's locks look the same,
+    but are brief, so it takes several looks in a row.
+    """
+
+    name = "search for due jobs"
+    _LOOK_FOR_LOCKS_EVERY, _LOOKS = 0.5, 3
 
     def __init__(self, upkeep: Upkeep, methods: list[str]) -> None:
         self._upkeep, self._methods = upkeep, methods
+        self._promoter = promoter.Promoter(upkeep.using)
+        self._next_look, self._held_looks = time.monotonic() + self._LOOK_FOR_LOCKS_EVERY, 0
         self.has_come = False
 
     def step(self) -> float:
         upkeep = self._upkeep
         if upkeep.ticker.has_caught_up and upkeep.recovery.has_caught_up and self._is_quiet():
-            if promoter.is_drained(upkeep.using, self._methods, upkeep.id):
+            if promoter.is_drained(upkeep.using, self._methods, upkeep.id) or self._is_rest_held():
                 self.has_come |= self._is_quiet() and not upkeep.ticker.tick_backlog()
             elif self._is_quiet():
                 upkeep.relay(wakeups.EVERYTHING)
         return 0.05
+
+    def _is_rest_held(self) -> bool:
+        if time.monotonic() < self._next_look:
+            return False
+        using = self._upkeep.using
+        has_moved = self._promoter.advance(promoter.look(using))
+        can_go_on = has_moved or promoter.has_unlocked_ready_job(using, self._methods)
+        self._held_looks = 0 if can_go_on else self._held_looks + 1
+        self._next_look = time.monotonic() + self._LOOK_FOR_LOCKS_EVERY
+        return self._held_looks >= self._LOOKS
 
     def _is_quiet(self) -> bool:
         return not any(post.board.busy for post in self._upkeep.posts.values())

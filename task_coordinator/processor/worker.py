@@ -69,6 +69,7 @@ class Worker:
         for stop in self._board.overdue(stops, now):
             self._give_up_on(stop, now)
         self._board.is_unwell, self._board.has_died = not self._loop.is_healthy, self._loop.has_died
+        self._board.fault = " ".join(self._loop.faults)
         # With no job and no claim in doubt, a stop need not wait for the database to come back.
         if self._board.draining and self._loop.is_failing and not self._board.busy:
             self._board.done = True
@@ -77,6 +78,7 @@ class Worker:
         return not has_died and not self._dispatcher.done.wait(wait)
 
     def close(self) -> None:
+        self._board.fault = " ".join(self._loop.faults)
         wakeups.subscribers[self._using].remove(self._bell.ring)
         self._loop.stop(at_once=not self._dispatcher.done.is_set())
         self._courier.stop()

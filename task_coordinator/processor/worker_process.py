@@ -91,7 +91,7 @@ class WorkerProcess:
         self.process.close()
         self.bell.close()
         reasons = {job: reason for job, reason in reasons.items() if job in started}
-        return Remains(self.number, stops.crashed(code), started, reasons)
+        return Remains(self.number, stops.crashed(code), started, reasons, self.board.fault)
 
     def _retire(self, overdue: list[Stop], running: int, now: float) -> None:
         """Kills the process once that can harm no other job, or once waiting would do more harm."""

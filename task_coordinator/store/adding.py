@@ -21,14 +21,6 @@ Due: TypeAlias = datetime | timedelta
 Key: TypeAlias = str | list[str | None] | None
 
 KEYS = ("idempotency_key", "dedupe_key", "serial_key")
-_RESERVE = {
-    sql.POSTGRESQL: f"""
-        SELECT {sql.POSTGRESQL.now}, string_agg(
-            nextval((SELECT pg_get_serial_sequence('{tables.JOB}', 'id')::regclass))::text, ' ')
-        FROM generate_series(1, %(count)s::integer)""",
-    sql.SQLITE: f"""
-        SELECT %(now)s, COALESCE(max(seq), 0) FROM sqlite_sequence WHERE name = '{tables.JOB}'""",
-}
 
 
 @dataclass(slots=True)
@@ -52,25 +44,25 @@ def add(using: str, new: NewJobs) -> list[tables.Job]:
     if not new.params:
         return []
     connection = connections[using]
-    is_single = len(new.params) == 1 and not new.parents and connection.vendor == "postgresql"
-    if is_single and (jobs := _add_one(connection, new)):
+    if _fits_one_statement(connection, new) and (jobs := _add_one(connection, new)):
         return jobs
     with sql.writing(using):
         needs, missing = dependencies.hold_parents(using, new.parents or {})
+        rows = _rows(using, new, has_needs=any(need != "met" for need in needs.values()))
         if not missing:
-            rows = _rows(using, new, has_needs=any(need != "met" for need in needs.values()))
-            if new.idempotency_key or new.dedupe_key:
-                jobs, added = keys.add(using, rows)
+            if new.idempotency_key:
+                jobs, added = keys.add_idempotent(using, rows)
+            elif new.dedupe_key:
+                jobs, added = keys.add_deduplicated(using, rows)
             else:
-                rows.insert(using, tables.Job)
-                jobs, added = rows.as_jobs(using), rows.each("id")
-            dependencies.add(using, added, new.parents or {}, needs)
+                added = rows.columns["id"] = rows.insert(using, tables.Job)
+                jobs = rows.as_jobs(using)
+            dependencies.add(using, added, new.method, new.priority, new.parents or {}, needs)
             statuses = set(rows.each("status"))
             wakeups.send(connection, *{_topic(status, new.method) for status in statuses})
             return jobs
     # A call that is repeated gets its first answer, though the parents have since been pruned.
-    wanted = Rows(len(new.params), key=new.idempotency_key).each("key")
-    if twins := keys.existing(using, new.method, wanted):
+    if twins := keys.existing(using, rows):
         return twins
     # Raised outside the block, so that the caller's transaction stays usable.
     raise InvalidValue(
@@ -79,22 +71,19 @@ def add(using: str, new: NewJobs) -> list[tables.Job]:
     )
 
 
-def reserve(using: str, count: int) -> tuple[datetime, list[int]]:
-    """The present, and ascending ids for new jobs, since COPY returns none."""
-    connection = connections[using]
-    [(now, ids)] = sql.run(connection, _RESERVE[sql.dialect(connection)], {"count": count})
-    reserved = map(int, ids.split()) if isinstance(ids, str) else range(ids + 1, ids + 1 + count)
-    return clock.from_database(now), list(reserved)
+def _fits_one_statement(connection: Any, new: NewJobs) -> bool:
+    if len(new.params) > 1 or new.parents or new.dedupe_key or connection.vendor != "postgresql":
+        return False
+    return not new.idempotency_key or keys.is_held_by_index(new.method)
 
 
 def _rows(using: str, new: NewJobs, has_needs: bool) -> Rows:
-    now, ids = reserve(using, len(new.params))
+    now = clock.now(using)
     run_at = derive(lambda due: now + due if isinstance(due, timedelta) else due, new.due)
     status = derive(transitions.add, run_at, new.serial_key, has_needs, now)
     in_line = new.serial_key and not has_needs
     return Rows(
-        len(ids),
-        id=ids,
+        len(new.params),
         method=new.method,
         params=new.params,
         priority=new.priority,
@@ -154,7 +143,7 @@ def _add_one_sql(given: tuple[str, ...]) -> str:
     )
     if "expires" in given:
         columns["expires_at"] = later(due, "%(expires)s::bigint")
-    may_have_twin = "idempotency_key" in given or "dedupe_key" in given
+    may_have_twin = "idempotency_key" in given
     return f"""INSERT INTO {tables.JOB} ({", ".join(columns)})
         VALUES ({", ".join(columns.values())}) {"ON CONFLICT DO NOTHING" if may_have_twin else ""}
         RETURNING id, status, turn, created_at, run_at"""

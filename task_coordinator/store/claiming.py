@@ -84,12 +84,26 @@ class Round:
     retry_in: float | None = None
 
 
-def heads(using: str, methods: Collection[str]) -> dict[str, Position]:
-    """The first ready job of each method that has one, and is not paused."""
+class Head(NamedTuple):
+    position: Position
+    #: Whether an update() has left it ready, though it is not due or lacks its serial key's turn.
+    must_wait: bool
+
+
+def heads(using: str, methods: Collection[str], best_rank: int = START.rank) -> dict[str, Head]:
+    """The first ready job, from that rank on, of each method that has one and is not paused."""
     connection = connections[using]
-    params = {"methods": sql.array(connection, [*methods])}
-    rows = sql.run(connection, _heads_sql(sql.dialect(connection)), params)
-    return {method: Position(rank, _instant(connection, at), pk) for method, rank, at, pk in rows}
+    params = {"methods": sql.array(connection, [*methods]), "rank": best_rank}
+    return {
+        method: Head(Position(rank, _instant(connection, at), pk), not may_start)
+        for method, rank, at, pk, may_start in sql.run(
+            connection, _heads_sql(sql.dialect(connection)), params
+        )
+    }
+
+
+def _may_start(dialect: sql.Dialect) -> str:
+    return f"run_at <= {dialect.now} AND (serial_key IS NULL OR turn IS NOT NULL)"
 
 
 def claim(
@@ -215,12 +229,11 @@ def rank() -> Func:
 def _heads_sql(dialect: sql.Dialect) -> str:
     first = f"""SELECT (
             SELECT id FROM {tables.JOB} WHERE status = 'ready' AND method = value
-            ORDER BY (-priority), run_at, id LIMIT 1)
+            AND (-priority) >= %(rank)s ORDER BY (-priority), run_at, id LIMIT 1)
         FROM {dialect.each("methods", "text")}
         WHERE value NOT IN (SELECT method FROM task_coordinator_pause)"""
-    return (
-        f"SELECT method, -priority, run_at, id FROM {tables.JOB} WHERE id {dialect.one_of(first)}"
-    )
+    return f"""SELECT method, -priority, run_at, id, {_may_start(dialect)}
+        FROM {tables.JOB} WHERE id {dialect.one_of(first)}"""
 
 
 @cache
@@ -230,7 +243,7 @@ def _claim_sql(using: str, ahead: bool, with_successes: bool) -> str:
     dialect = sql.dialect(connection)
     # On SQLite a processor lives as long as its process, and renews no lease.
     is_fresh = "" if dialect is sql.SQLITE else "AND expires_at > statement_timestamp()"
-    claimable = f"""status = 'ready' AND method = %(method)s
+    claimable = f"""status = 'ready' AND method = %(method)s AND {_may_start(dialect)}
         AND ((-priority), run_at, id) >= (%(rank)s, %(run_at)s, %(id)s)
         AND (-priority) <= %(worst_rank)s AND (expires_at IS NULL OR expires_at > {dialect.now})
         AND NOT EXISTS (SELECT 1 FROM task_coordinator_pause WHERE method = %(method)s)

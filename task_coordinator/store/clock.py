@@ -12,6 +12,9 @@ from django.utils import timezone
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.spelling import quote
 
+#: Earlier than any time that is stored.
+EVER = datetime(999, 1, 1, tzinfo=UTC)
+
 _ahead = timedelta(0)
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from typing import Any, TypeAlias
 
 from django.db import connections
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.db.models.signals import post_delete, pre_delete
 
 from task_coordinator.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING
@@ -22,21 +23,31 @@ from task_coordinator.store import (
     waiting,
     wakeups,
 )
+from task_coordinator.store.selected import Selected
+
+Action: TypeAlias = Callable[[str, Selected], int]
+
+_TO_MOVE = ("status", "turn", "attempt", "started_at", "run_at", "expires_at")
 
 
-def in_batches(using: str, ids: Sequence[int], action: Callable[[str, Sequence[int]], int]) -> int:
-    """Applies one of the functions below, in short transactions, and counts what it changed."""
+def in_batches(
+    using: str, ids: Sequence[int], action: Action, matching: QuerySet[Any] | None = None
+) -> int:
+    """Applies one of the functions below, in short transactions, and counts what it changed.
+
+    With `matching`, a row is passed over unless it is in that queryset once it is locked.
+    """
     changed = 0
     for batch in batching.split(sorted(set(ids))):
         # The savepoint keeps a ProtectedError from spoiling the caller's transaction.
         with sql.writing(using, savepoint=True):
-            changed += action(using, batch)
+            changed += action(using, Selected(batch, matching))
     return changed
 
 
-def cancel(using: str, ids: Sequence[int]) -> int:
+def cancel(using: str, selected: Selected) -> int:
     # The weaker lock does not wait for a transaction that is scheduling a job after these.
-    statuses = dict(_locked(using, ids, UNFINISHED, no_key=True).values_list("id", "status"))
+    statuses = dict(_locked(using, selected, UNFINISHED, no_key=True).values_list("id", "status"))
     idle = [pk for pk, status in statuses.items() if status in WAITING]
     waiting.cancel(using, idle, recording.CANCELLED)
     # A running job stays so until its worker has stopped the handler.
@@ -46,8 +57,8 @@ def cancel(using: str, ids: Sequence[int]) -> int:
     return len(idle) + len(running)
 
 
-def retry(using: str, ids: Sequence[int]) -> int:
-    rows = _locked(using, ids, UNSUCCESSFUL).values_list("id", "interval_lock_id")
+def retry(using: str, selected: Selected) -> int:
+    rows = _locked(using, selected, UNSUCCESSFUL).values_list("id", "interval_lock_id")
     chosen = _one_run_per_schedule(using, dict(rows))
     if not chosen:
         return 0
@@ -61,29 +72,30 @@ def retry(using: str, ids: Sequence[int]) -> int:
     return len(chosen)
 
 
-def reschedule(using: str, ids: Sequence[int], run_at: datetime | None) -> int:
+def reschedule(using: str, selected: Selected, run_at: datetime | None) -> int:
     """`None` makes the jobs due now."""
-    run_at = run_at or clock.now(using)
-    read = ("status", "turn", "attempt", "started_at", "run_at", "expires_at")
-    jobs = list(_locked(using, ids, WAITING).only(*read))
-    # A job that has started keeps its turn, as it does while it backs off or snoozes.
-    leaving = [
-        job for job in jobs if job.status == "blocked" or not (job.attempt or job.started_at)
-    ]
-    turns.give_up(using, [job.id for job in leaving])
-    changes = {
-        job.id: transitions.reschedule(run_at, job.status == "blocked" and not job.turn)
-        | waiting.moved(job, run_at)
-        for job in jobs
-    }
-    sql.update_each(using, tables.Job, changes)
-    _promote(using, [*changes])
-    return len(changes)
+    jobs = list(_locked(using, selected, WAITING).only(*_TO_MOVE))
+    _move(using, jobs, run_at or clock.now(using))
+    return len(jobs)
 
 
-def delete(using: str, ids: Sequence[int]) -> int:
+def requeue(using: str, methods: Sequence[str]) -> int:
+    """Takes back a batch of jobs that an update() has left ready, though they must wait."""
+    if not methods:
+        return 0
+    with sql.writing(using) as connection:
+        lacks_turn = Q(serial_key__isnull=False, turn=None)
+        ready = tables.jobs(using).filter(status="ready", method__in=methods)
+        early = ready.filter(Q(run_at__gt=clock.now(using)) | lacks_turn)
+        if jobs := list(waiting.unlocked(early).only(*_TO_MOVE)[: batching.ROWS]):
+            _move(using, jobs, None)
+            wakeups.send(connection, *methods)  # There may be more.
+    return len(jobs)
+
+
+def delete(using: str, selected: Selected) -> int:
     """A running job is passed over: without its row, its key and limit would be free too soon."""
-    chosen = list(_locked(using, ids, (*WAITING, *FINAL)).values_list("id", flat=True))
+    chosen = list(_locked(using, selected, (*WAITING, *FINAL)).values_list("id", flat=True))
     turns.give_up(using, chosen)
     dependencies.forget(using, chosen)
     tables.jobs(using).filter(original_id__in=chosen).update(original=None)
@@ -97,10 +109,25 @@ def delete(using: str, ids: Sequence[int]) -> int:
     return len(chosen)
 
 
+def _move(using: str, jobs: list[tables.Job], run_at: datetime | None) -> None:
+    """Makes locked, waiting jobs wait for `run_at`, or else for their own times."""
+    # A job that has started keeps its turn, as it does while it backs off or snoozes.
+    leaving = [
+        job for job in jobs if job.status == "blocked" or not (job.attempt or job.started_at)
+    ]
+    turns.give_up(using, [job.id for job in leaving])
+    changes = {}
+    for job in jobs:
+        due, has_needs = run_at or clock.aware(job.run_at), job.status == "blocked" and not job.turn
+        changes[job.id] = transitions.reschedule(due, has_needs) | waiting.moved(job, due)
+    sql.update_each(using, tables.Job, changes)
+    _promote(using, [*changes])
+
+
 def _locked(
-    using: str, ids: Sequence[int], statuses: Sequence[str], no_key: bool = False
+    using: str, selected: Selected, statuses: Sequence[str], no_key: bool = False
 ) -> QuerySet[tables.Job]:
-    return waiting.having(using, ids, statuses).order_by("id").select_for_update(no_key=no_key)
+    return selected.lock(waiting.having(using, selected.ids, statuses), no_key)
 
 
 def _promote(using: str, ids: Sequence[int]) -> None:

@@ -1,7 +1,18 @@
 """Jobs that wait for other jobs.
 
-A dependency is checked when it is new, and again after its parent has ended. The check marks an
-unfinished parent `awaited`, so a job that nobody waits for pays nothing when it ends.
+A dependency is in the state `check` when it is new. The check leaves it `met` or `waiting`, and
+marks an unfinished parent `awaited`, so that a job which nobody waits for pays nothing at its end.
+
+Once an awaited parent has ended, `release` sends its dependencies back to be checked, a batch at a
+time, and then clears the mark. It releases only those which that end decides, and none of these
+returns to `waiting`. So every batch is progress:
+
+    parent               after       after_finished
+    succeeded            met         met
+    failed, timed-out    (stays)     met
+    cancelled, deleted   dropped     met
+
+A dropped dependency cancels its job, and is checked again if that job is retried.
 """
 
 from __future__ import annotations
@@ -9,16 +20,44 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
+from typing import Any, NamedTuple
 
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import OuterRef, QuerySet, Subquery
 
-from task_coordinator.statuses import FINAL, UNFINISHED, UNSUCCESSFUL
-from task_coordinator.store import batching, sql, tables, transitions, waiting, wakeups
+from task_coordinator.statuses import FAILURES, UNFINISHED
+from task_coordinator.store import backlogs, sql, tables, transitions, waiting, wakeups
 from task_coordinator.store.rows import Rows
 
-_READ = ("id", "status", "turn", "method")
+_LINKS = "task_coordinator_dependency"
+
+
+class Link(NamedTuple):
+    id: int
+    method: str
+    job_id: int
+    parent_id: int
+
+
+class _Locked(NamedTuple):
+    status: str
+    turn: str | None
+    method: str
+
+
+# Its rows are locked only once their jobs are, since locking a row writes to it.
+TO_CHECK = backlogs.Backlog(
+    _LINKS,
+    Link,
+    condition="state = 'check'",
+    plain_order="id",
+    lead="state",
+    lead_values=backlogs.one_of("check"),
+    order="job_id",
+    locks=False,
+    can_be_held_up=True,
+)
 
 
 def hold_parents(using: str, parents: Mapping[int, bool]) -> tuple[dict[int, str], list[int]]:
@@ -33,53 +72,86 @@ def hold_parents(using: str, parents: Mapping[int, bool]) -> tuple[dict[int, str
         f"SELECT id, status FROM {tables.JOB} WHERE id {ids} ORDER BY id {dialect.key_share}",
         {"ids": sql.array(connection, [*parents])},
     )
-    needs = {pk: "met" if _is_met(status, parents[pk]) else "check" for pk, status in rows}
+    needs = {pk: "met" if _state(status, parents[pk]) == "met" else "check" for pk, status in rows}
     return needs, [pk for pk in parents if pk not in needs]
 
 
 def add(
-    using: str, ids: Sequence[int], parents: Mapping[int, bool], needs: Mapping[int, str]
+    using: str,
+    ids: Sequence[int],
+    method: str,
+    priority: int,
+    parents: Mapping[int, bool],
+    needs: Mapping[int, str],
 ) -> None:
     if not ids or not parents:
         return
     Rows(
         len(ids) * len(needs),
         job_id=[pk for pk in ids for _ in needs],
+        method=method,
+        priority=priority,
         parent_id=[*needs] * len(ids),
         needs_success=[parents[pk] for pk in needs] * len(ids),
         state=[*needs.values()] * len(ids),
     ).insert(using, tables.Dependency)
 
 
-def release(connection: BaseDatabaseWrapper, parents: Sequence[int]) -> int:
-    """Sends a batch of what waits for ended, locked parents to be checked. Counts its changes."""
-    return len(_ids(connection, "release", parents)) + len(_ids(connection, "unmark", parents))
+def release(connection: BaseDatabaseWrapper, parents: Mapping[int, str]) -> int:
+    """Takes ended, locked parents, with their statuses. Counts the rows that it changed."""
+    if not parents:
+        return 0
+    failed = [pk for pk, status in parents.items() if status in FAILURES]
+    params = {"ids": sql.array(connection, [*parents]), "failed": sql.array(connection, failed)}
+
+    def send_to_check(links: list[Link]) -> int:
+        return len(_run(connection, "set_state", [link.id for link in links], state="check"))
+
+    reader = backlogs.Reader(_to_release(sql.dialect(connection)))
+    released = reader.settle_batch(connection, send_to_check, **params)
+    return released + len(_run(connection, "unmark", parents, failed=params["failed"]))
 
 
-def check(using: str) -> int:
-    """Checks a batch of dependencies, and counts those that it settled."""
-    to_check = _all(using).filter(state="check").order_by("id").select_for_update(skip_locked=True)
-    rest = links = to_check.values_list("id", "job_id", "parent_id", "needs_success")
-    while True:
-        with sql.writing(using):
-            batch = list(rest[: batching.ROWS])
-            settled, busy = _settle(using, batch) if batch else (0, set())
-        if settled or len(batch) < batching.ROWS:
-            return settled
-        # What a caller's open transaction holds up must not hold up the rest.
-        rest = (
-            links.filter(id__gt=batch[-1][0]).exclude(parent_id__in=busy).exclude(job_id__in=busy)
-        )
+def check(using: str, links: list[Link]) -> int:
+    """Settles those that no other transaction holds up, and counts them."""
+    connection = connections[using]
+    parents, statuses = _lock(connection, {link.parent_id for link in links})
+    links = [link for link in links if link.parent_id in statuses]
+    # Lock the job of each ended parent. Promoters take turns, so the last sees every need met.
+    deciding = {link.id for link in links if statuses[link.parent_id] not in UNFINISHED}
+    jobs, reachable = _lock(connection, {link.job_id for link in links if link.id in deciding})
+    links = [link for link in links if link.id not in deciding or link.job_id in reachable]
+    needs_success = dict(_run(connection, "lock_links", [link.id for link in links]))
+    links = [link for link in links if link.id in needs_success]
+
+    by_state, doomed = defaultdict(list), {}
+    for link in links:
+        status = statuses[link.parent_id]
+        state = _state(status, needs_success[link.id])
+        by_state[state].append(link.id)
+        if state == "dropped":
+            doomed[link.job_id] = (
+                f"Cancelled: job {link.parent_id}, which it waited for, was {status}."
+            )
+    for state, ids in by_state.items():
+        _run(connection, "set_state", ids, state=state)
+    _run(connection, "mark", {link.parent_id for link in links if link.id not in deciding})
+    blocked = {pk for pk, job in jobs.items() if job.status == "blocked" and not job.turn}
+    _decide(using, blocked & {link.job_id for link in links if link.id in deciding}, doomed)
+    # Wake the workers afterwards, as a claim passes over a ready job while it is locked here.
+    locked = (*parents.values(), *jobs.values())
+    wakeups.send(connection, *{job.method for job in locked if job.status == "ready"})
+    return len(links)
 
 
 def with_needs(using: str, ids: Collection[int]) -> set[int]:
     """Those of the jobs that have an unmet dependency."""
-    return _ids(connections[using], "with_needs", ids)
+    return {pk for (pk,) in _run(connections[using], "with_needs", ids)}
 
 
 def needed(using: str, ids: Collection[int]) -> set[int]:
     """Those of the jobs that an unfinished job depends on."""
-    return _ids(connections[using], "needed", ids)
+    return {pk for (pk,) in _run(connections[using], "needed", ids)}
 
 
 def reopen(using: str, ids: Sequence[int]) -> None:
@@ -100,42 +172,20 @@ def forget(using: str, ids: Sequence[int]) -> None:
         wakeups.send(connections[using], wakeups.PROMOTE)
 
 
-def _settle(using: str, batch: list[tuple[int, int, int, bool]]) -> tuple[int, set[int]]:
-    """Returns how many dependencies it settled, and the jobs that someone else has locked."""
-    involved = {pk for row in batch for pk in row[1:3]}
-    # A success is final, so it can be relied on without a lock.
-    changeable = waiting.unlocked(waiting.having(using, involved, (*UNFINISHED, *UNSUCCESSFUL)))
-    locked = {row.id: row for row in changeable.values_list(*_READ, named=True)}
-    statuses = dict(tables.jobs(using).filter(id__in=involved).values_list("id", "status"))
-    busy = {pk for pk in statuses.keys() - locked.keys() if statuses[pk] != "succeeded"}
+def _lock(
+    connection: BaseDatabaseWrapper, ids: set[int]
+) -> tuple[dict[int, _Locked], dict[int, str]]:
+    """The jobs that it locked, and the status of each that can be relied on until the commit.
 
-    states, awaited, doomed, deciding = {}, set(), {}, {}
-    for pk, job, parent, needs_success in batch:
-        status = statuses.get(parent, "deleted")
-        is_doomed = needs_success and status in ("cancelled", "deleted")
-        if parent in busy or (is_doomed and job in busy):
-            continue
-        states[pk] = "met" if _is_met(status, needs_success) else "waiting"
-        if status in UNFINISHED:
-            awaited.add(parent)
-        else:
-            deciding[job] = pk
-        if is_doomed:
-            doomed[job] = f"Cancelled: job {parent}, which it waited for, was {status}."
-    # A job's lock makes promoters take turns, so the last of them sees every need met. Without
-    # the lock, one dependency is left to bring the job back.
-    for job in deciding.keys() & busy:
-        del states[deciding[job]]
-
-    for state in set(states.values()):
-        _all(using).filter(id__in=[pk for pk in states if states[pk] == state]).update(state=state)
-    tables.jobs(using).filter(id__in=awaited, awaited=False).update(awaited=True)
-    blocked = {pk for pk, row in locked.items() if row.status == "blocked" and not row.turn}
-    _decide(using, blocked & deciding.keys(), doomed)
-    # A claim passes over a ready job while it is locked here.
-    passed_over = {row.method for row in locked.values() if row.status == "ready"}
-    wakeups.send(connections[using], *passed_over)
-    return len(states), busy
+    A success or a deletion is final, so it needs no lock.
+    """
+    locked = {pk: _Locked(*row) for pk, *row in _run(connection, "lock_jobs", ids)}
+    statuses = {pk: job.status for pk, job in locked.items()}
+    others = dict(_run(connection, "statuses", ids - locked.keys()))
+    for pk in ids - locked.keys():
+        if (status := others.get(pk, "deleted")) in ("succeeded", "deleted"):
+            statuses[pk] = status
+    return locked, statuses
 
 
 def _decide(using: str, jobs: set[int], doomed: Mapping[int, str]) -> None:
@@ -144,15 +194,17 @@ def _decide(using: str, jobs: set[int], doomed: Mapping[int, str]) -> None:
         by_reason[doomed[job]].append(job)
     for reason, ids in by_reason.items():
         waiting.cancel(using, ids, reason)
-    if unblocked := [*(jobs - with_needs(using, jobs))]:
+    if unblocked := [*(jobs - doomed.keys() - with_needs(using, jobs))]:
         tables.jobs(using).filter(id__in=unblocked).update(**transitions.unblock())
         waiting.promote(using, unblocked)
         # Those that are not due yet may now be the next that are.
         wakeups.send(connections[using], wakeups.PROMOTE)
 
 
-def _is_met(status: str, needs_success: bool) -> bool:
-    return status == "succeeded" or (not needs_success and status in (*FINAL, "deleted"))
+def _state(parent_status: str, needs_success: bool) -> str:
+    if parent_status == "succeeded" or not (needs_success or parent_status in UNFINISHED):
+        return "met"
+    return "dropped" if parent_status in ("cancelled", "deleted") else "waiting"
 
 
 def _all(using: str) -> QuerySet[tables.Dependency]:
@@ -164,34 +216,56 @@ def _unmet(using: str) -> QuerySet[tables.Dependency]:
     return _all(using).exclude(state="met")
 
 
-def _ids(connection: BaseDatabaseWrapper, name: str, ids: Collection[int]) -> set[int]:
+def _run(
+    connection: BaseDatabaseWrapper, name: str, ids: Collection[int], **params: Any
+) -> list[Any]:
     if not ids:
-        return set()
+        return []
     statement = _statements(sql.dialect(connection))[name]
-    return {pk for (pk,) in sql.run(connection, statement, {"ids": sql.array(connection, [*ids])})}
+    return sql.run(connection, statement, {"ids": sql.array(connection, [*ids]), **params})
+
+
+def _is_decided(dialect: sql.Dialect) -> str:
+    """Whether its parent's end decides a dependency."""
+    return f"NOT (needs_success AND parent_id {dialect.among('failed')})"
+
+
+@cache
+def _to_release(dialect: sql.Dialect) -> backlogs.Backlog[Link]:
+    return backlogs.Backlog(
+        _LINKS,
+        Link,
+        condition=f"state = 'waiting' AND {_is_decided(dialect)}",
+        plain_order="parent_id",
+        scope=f"parent_id {dialect.among('ids')}",
+        lead="parent_id",
+        lead_values=f"SELECT value FROM {dialect.each('ids', 'bigint')}",
+        order="job_id",
+    )
 
 
 @cache
 def _statements(dialect: sql.Dialect) -> dict[str, str]:
     """Each asks job by job. The planner would turn an EXISTS into a join over whole tables."""
-    links, given = (
-        "task_coordinator_dependency",
-        f"SELECT value FROM {dialect.each('ids', 'bigint')}",
-    )
+    job, ids, lock = tables.JOB, f"id {dialect.among('ids')}", dialect.skip_locked
+    given = f"SELECT value FROM {dialect.each('ids', 'bigint')}"
 
     def state(column: str, direction: str, condition: str = "true") -> str:
-        """The states sort as check, met, waiting. Only one index can give them in that order."""
-        return f"""COALESCE((SELECT state FROM {links} WHERE {column} = value AND {condition}
+        """The states sort from check to waiting. Only one index can give them in that order."""
+        return f"""COALESCE((SELECT state FROM {_LINKS} WHERE {column} = value AND {condition}
             ORDER BY state {direction} LIMIT 1), '')"""
 
-    waits = f"""SELECT id FROM {links} WHERE parent_id {dialect.among("ids")} AND state = 'waiting'
-        ORDER BY parent_id LIMIT %(batch)s {dialect.skip_locked}"""
-    released = f"{given} WHERE {state('parent_id', 'DESC')} <> 'waiting'"
-    is_unfinished = f"(SELECT finished_at IS NULL FROM {tables.JOB} AS job WHERE job.id = job_id)"
+    released = f"{given} WHERE {state('parent_id', 'DESC', _is_decided(dialect))} <> 'waiting'"
+    is_unfinished = f"(SELECT finished_at IS NULL FROM {job} AS job WHERE job.id = job_id)"
     return {
-        "release": f"""UPDATE {links} SET state = 'check'
-            WHERE id {dialect.one_of(waits)} RETURNING id""",
-        "unmark": f"""UPDATE {tables.JOB} SET awaited = false
+        "lock_jobs": f"""SELECT id, status, turn, method FROM {job}
+            WHERE {ids} AND status || '' <> 'succeeded' {lock}""",
+        "statuses": f"SELECT id, status FROM {job} WHERE {ids}",
+        "lock_links": f"""SELECT id, needs_success FROM {_LINKS}
+            WHERE {ids} AND state || '' = 'check' {lock}""",
+        "set_state": f"UPDATE {_LINKS} SET state = %(state)s WHERE {ids} RETURNING id",
+        "mark": f"UPDATE {job} SET awaited = true WHERE {ids} AND NOT awaited RETURNING id",
+        "unmark": f"""UPDATE {job} SET awaited = false
             WHERE id {dialect.one_of(released)} RETURNING id""",
         "with_needs": f"""{given}
             WHERE {state("job_id", "DESC")} = 'waiting' OR {state("job_id", "ASC")} = 'check' """,

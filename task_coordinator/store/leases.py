@@ -33,7 +33,8 @@ class Profile:
     id: int = field(default_factory=lambda: secrets.randbits(52))
 
 
-def renew(using: str, profile: Profile, lease: timedelta | None = None) -> None:
+def renew(using: str, profile: Profile, lease: timedelta | None = None) -> bool:
+    """Tells whether the row had to be added."""
     lease = lease or conf().lease
     connection = connections[using]
     dialect = sql.dialect(connection)
@@ -41,12 +42,18 @@ def renew(using: str, profile: Profile, lease: timedelta | None = None) -> None:
     statement = f"""UPDATE task_coordinator_lease
         SET heartbeat_at = {dialect.now}, expires_at = {dialect.later(dialect.now, "%(lease)s")}
         WHERE id = %(id)s RETURNING id"""
-    if not sql.run(connection, statement, {"id": profile.id, "lease": lease // MICROSECOND}):
+    is_new = not sql.run(connection, statement, {"id": profile.id, "lease": lease // MICROSECOND})
+    if is_new:
         now = clock.now(using)
         row = tables.Lease(**vars(profile), started_at=now, heartbeat_at=now)
         row.expires_at, row.host, row.pid = now + lease, socket.gethostname(), os.getpid()
         row.process_started = psutil.Process().create_time() - psutil.boot_time()
         _all(using).bulk_create([row], ignore_conflicts=True)
+    return is_new
+
+
+def save_faults(using: str, processor: int, faults: list[str]) -> None:
+    _all(using).filter(id=processor).update(faults=faults)
 
 
 def give_back(using: str, processor: int) -> None:
@@ -64,10 +71,14 @@ def any_expired(using: str) -> bool:
     return _expired(using).exists()
 
 
-def orphans(using: str, handlers: Mapping[str, Handler]) -> list[Claim]:
+def orphans(
+    using: str, handlers: Mapping[str, Handler], other_than: Collection[int] = ()
+) -> list[Claim]:
     """A batch of the running jobs, of these methods, whose processor has no live lease."""
     running = tables.jobs_with_status(using, "running").filter(method__in=[*handlers])
-    running = running.filter(~Exists(live(using).filter(id=OuterRef("processor"))))
+    running = running.exclude(id__in=other_than).filter(
+        ~Exists(live(using).filter(id=OuterRef("processor")))
+    )
     if connections[using].vendor == "postgresql":
         # Nobody could renew while the server was down, so all get a lease's time to come back.
         up_since: Any = Func(function="pg_postmaster_start_time", output_field=DateTimeField())

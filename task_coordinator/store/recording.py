@@ -9,14 +9,14 @@ from datetime import datetime, timedelta
 from functools import cache
 from typing import Any, NamedTuple
 
-from django.db import DataError, NotSupportedError
+from django.db import DataError, Error, NotSupportedError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from task_coordinator import payloads, signals
 from task_coordinator.statuses import FINAL
 from task_coordinator.store import (
-    adding,
     clock,
+    errors,
     overruns,
     sql,
     successes,
@@ -51,32 +51,44 @@ class Recording:
     #: Another transaction holds the row. The caller keeps these for its next round.
     locked: list[Claim] = field(default_factory=list)
     lost: list[Claim] = field(default_factory=list)
+    refused: list[tuple[Claim, Error]] = field(default_factory=list)
     is_awaited: bool = False
 
 
 def record(using: str, claims: Sequence[Claim], revoke: bool = False) -> Recording:
     """Safe to repeat. `revoke` is for an outcome that is recorded in the claimant's stead."""
-    try:
-        return _record(using, claims, revoke)
-    except (DataError, NotSupportedError):
-        pass
-    # The database refuses some outcome, as one that is not in UTF-8 can. It must not hold up all.
     done = Recording()
+    if _try(using, claims, revoke, done) is None:
+        return done
+    # Record them one by one, so that an outcome which the database refuses holds up no other.
     for claim in claims:
-        try:
-            one = _record(using, [claim], revoke)
-        except (DataError, NotSupportedError) as refusal:
+        refusal = _try(using, [claim], revoke, done)
+        if isinstance(refusal, DataError | NotSupportedError):
+            # As for text that the database's encoding lacks.
             claim.outcome = _plain(claim.outcome, refusal)
-            one = _record(using, [claim], revoke)
-        done.saved += one.saved
-        done.locked += one.locked
-        done.lost += one.lost
-        done.is_awaited |= one.is_awaited
+            refusal = _try(using, [claim], revoke, done)
+        if refusal:
+            done.refused.append((claim, refusal))
     return done
 
 
+def _try(using: str, claims: Sequence[Claim], revoke: bool, done: Recording) -> Error | None:
+    """Adds to `done`, or else returns the database's refusal."""
+    try:
+        recorded = _record(using, claims, revoke)
+    except Error as error:
+        if errors.kind(error) is not errors.Kind.REFUSAL:
+            raise
+        return error
+    done.saved += recorded.saved
+    done.locked += recorded.locked
+    done.lost += recorded.lost
+    done.is_awaited |= recorded.is_awaited
+    return None
+
+
 def _plain(outcome: Outcome, refusal: Exception) -> Outcome:
-    error, cause = outcome.error, str(refusal).partition("\n")[0]
+    error, cause = outcome.error, errors.summary(refusal)
     if outcome.params is not None:
         outcome, error = Outcome("failed"), f"Snooze's params could not be stored: {cause}"
     elif outcome.result is not None:
@@ -86,7 +98,7 @@ def _plain(outcome: Outcome, refusal: Exception) -> Outcome:
 
 def _record(using: str, claims: Sequence[Claim], revoke: bool) -> Recording:
     done = Recording()
-    with sql.writing(using) as connection:
+    with sql.writing(using, savepoint=True) as connection:
         ids = {claim.id for claim in claims}
         rows = _lock(connection, [*ids])
         locked: set[tuple[int, int | None]] = set()
@@ -114,6 +126,8 @@ def _record(using: str, claims: Sequence[Claim], revoke: bool) -> Recording:
                 successes.record(connection, [claim])
         if others:
             wakeups.send(connection, *_record_others(using, others, rows, revoke))
+        if revoke:  # A worker sends these for its own jobs, unless it takes the place itself.
+            wakeups.send(connection, *{topic for claim in done.saved for topic in claim.frees})
     _announce(using, done.saved)
     return done
 
@@ -121,7 +135,7 @@ def _record(using: str, claims: Sequence[Claim], revoke: bool) -> Recording:
 def save_progress(using: str, progress: Mapping[tuple[int, int], dict[str, Any]]) -> None:
     """Passes over locked rows: progress is not worth a wait."""
     with sql.writing(using):
-        jobs = tables.jobs(using).filter(id__in=[pk for pk, _ in progress])
+        jobs = waiting.having(using, [pk for pk, _ in progress], ["running"])
         held = set(waiting.unlocked(jobs).values_list("id", "claim"))
         changes = {key[0]: {"progress": report} for key, report in progress.items() if key in held}
         sql.update_each(using, tables.Job, changes)
@@ -170,16 +184,22 @@ def _record_others(
         elif changed["status"] == "scheduled" or row.is_awaited:
             topics.add(wakeups.PROMOTE)
         if outcome.kind in FINAL:
+            raised = _class_path(outcome.exception) if outcome.kind == "failed" else ""
             history.append(
-                (claim.id, row.attempt, outcome.kind, outcome.error, changed["started_at"])
+                (claim.id, row.attempt, outcome.kind, outcome.error, raised, changed["started_at"])
             )
     sql.update_each(using, tables.Job, changes)
     if history:
-        names = ("job_id", "number", "status", "error", "started_at")
+        names = ("job_id", "number", "status", "error", "exception", "started_at")
         columns = dict(zip(names, map(list, zip(*history, strict=True)), strict=True))
         Rows(len(history), finished_at=now, **columns).insert(using, tables.Attempt)
     overruns.leave(using, [claim for claim in claims if claim.outcome.abandoned], now)
-    return topics | _add_follow_ups(using, claims)
+    return topics | _add_follow_ups(using, claims, now)
+
+
+def _class_path(exception: BaseException | None) -> str:
+    kind = Exception if exception is None else type(exception)
+    return payloads.storable(f"{kind.__module__}.{kind.__qualname__}")[:500]
 
 
 def _changes(claim: Claim, row: _Row, now: datetime) -> transitions.Changes:
@@ -203,21 +223,19 @@ def _changes(claim: Claim, row: _Row, now: datetime) -> transitions.Changes:
     return changes
 
 
-def _add_follow_ups(using: str, claims: list[Claim]) -> set[str]:
+def _add_follow_ups(using: str, claims: list[Claim], now: datetime) -> set[str]:
     handlers = {c.id: handler for c in claims if (handler := c.handler.follow_up(c.job.status))}
     if not handlers:
         return set()
     # From the rows, as a handler may have changed its job's params in memory.
-    originals = dict(tables.jobs(using).filter(id__in=handlers).values_list("id", "params"))
-    params = [_follow_up_params(pk, originals[pk]) for pk in handlers]
-    now, ids = adding.reserve(using, len(handlers))
+    originals = tables.jobs(using).only("params", "priority").in_bulk(handlers)
+    params = [_follow_up_params(pk, originals[pk].params) for pk in handlers]
     methods = [handler.method for handler in handlers.values()]
     Rows(
-        len(ids),
-        id=ids,
+        len(handlers),
         method=methods,
         params=params,
-        priority=[handler.priority for handler in handlers.values()],
+        priority=[originals[pk].priority for pk in handlers],
         original_id=[*handlers],
         created_at=now,
         run_at=now,
@@ -234,7 +252,7 @@ def _follow_up_params(pk: int, params: object) -> payloads.Encoded:
 def _announce(using: str, claims: list[Claim]) -> None:
     successes.announce_all(using, [claim for claim in claims if claim.outcome.kind == "succeeded"])
     for claim in claims:
-        status = claim.job.status
+        status, claim.job._exception = claim.job.status, claim.outcome.exception
         if claim.outcome.kind == "timed-out" and status != "cancelled":
             announce(using, signals.job_timed_out, claim.job)
         if claim.outcome.kind != "succeeded" and status in FINAL:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Any
 
-import psycopg
 from django.db import OperationalError
 from django.db.models import F, ManyToOneRel, QuerySet
 
@@ -19,16 +18,17 @@ from task_coordinator.store import (
     clock,
     control,
     dependencies,
+    errors,
     limits,
     sql,
     tables,
     waiting,
 )
+from task_coordinator.store.selected import Selected
 
 RUNS_PER_SCHEDULE = 1000
 #: The seconds that a batch should take. Large params and delete receivers make batches smaller.
 _BATCH_TIME = 0.1
-_LEAST_BATCH = 50
 _OVERRUNS_KEPT = timedelta(days=31)
 
 
@@ -72,7 +72,7 @@ def _prune_bookkeeping(using: str, now: datetime) -> Iterator[int]:
 def _delete(using: str, jobs: QuerySet[tables.Job], order: str) -> Iterator[int]:
     """Walks an index once, so that jobs which have to stay never stand in the way of the rest."""
     rest = ordered = jobs.order_by(order).values_list("id", order)
-    size, position, kept_there = min(_LEAST_BATCH, batching.ROWS), None, 0
+    size, position, kept_there = 1, None, 0
     while page := list(rest[kept_there : kept_there + size]):
         began = time.monotonic()
         deleted = _delete_spare(using, dict(page), order)
@@ -81,7 +81,7 @@ def _delete(using: str, jobs: QuerySet[tables.Job], order: str) -> Iterator[int]
             rest = ordered.filter(**{f"{order}__gte": position})
         kept_there += sum(at == position and pk not in deleted for pk, at in page)
         affordable = int(len(page) * _BATCH_TIME / max(time.monotonic() - began, 1e-3))
-        size = min(max(min(affordable, 2 * size), _LEAST_BATCH), batching.ROWS)
+        size = max(min(affordable, 4 * size, batching.ROWS), 1)
         yield len(deleted)
 
 
@@ -99,9 +99,9 @@ def _delete_spare(using: str, found: dict[int, datetime], order: str) -> set[int
                 if at == found[pk] and method in registry.known()
             }
             chosen = _spare(using, unchanged)
-            control.delete(using, [*chosen])
+            control.delete(using, Selected([*chosen]))
     except OperationalError as error:
-        if not isinstance(error.__cause__, psycopg.errors.LockNotAvailable):
+        if errors.kind(error) is not errors.Kind.CONTENTION:
             raise
         return set()  # A caller holds a row that points to one of them. The next sweep tries again.
     return chosen

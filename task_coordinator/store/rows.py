@@ -14,6 +14,14 @@ from django.db.models import Model
 
 from task_coordinator.store import batching, clock, sql, tables
 
+#: COPY takes two more round trips than INSERT.
+_FEWEST_COPIED = 10
+_SEQUENCE = "(SELECT pg_get_serial_sequence(%(table)s::text, 'id')::regclass)"
+_RESERVE = f"""SELECT string_agg(nextval({_SEQUENCE})::text, ' ')
+    FROM generate_series(1, %(count)s::integer)
+    WHERE has_sequence_privilege({_SEQUENCE}, 'USAGE') AND NOT row_security_active(%(table)s::text)
+"""
+
 
 class Rows:
     """Each column is one value for all rows, or a list with a value for each."""
@@ -33,11 +41,11 @@ class Rows:
         }
         return Rows(len(indexes), **columns)
 
-    def insert(self, using: str, model: type[Model]) -> None:
+    def insert(self, using: str, model: type[Model]) -> list[int]:
+        """Returns the new ids, in the order of the rows."""
         connection = connections[using]
-        if connection.vendor != "postgresql" or self.count == 1:
-            self._insert_values(connection, model, "")
-            return
+        if self.count < _FEWEST_COPIED or not self.reserve_ids(using, model):
+            return self._insert_values(connection, model, "")
         columns = [
             value if isinstance(value, list) else repeat(str(value), self.count)
             for value in self.columns.values()
@@ -51,9 +59,23 @@ class Rows:
             write = copy.write_row
             for row in zip(*columns, strict=True):
                 write(row)
+        return self.each("id")
 
-    def insert_new(self, using: str, model: type[Model]) -> set[int]:
-        """Passes over rows that a unique index refuses, and returns the ids of the others."""
+    def reserve_ids(self, using: str, model: type[Model]) -> bool:
+        """Gives the rows ascending ids, as COPY returns none. False where COPY is not allowed.
+
+        A role may have no right to the sequence, and COPY does not support row-level security.
+        """
+        connection = connections[using]
+        if connection.vendor != "postgresql":
+            return False
+        params = {"table": model._meta.db_table, "count": self.count}
+        if ids := sql.run(connection, _RESERVE, params)[0][0]:
+            self.columns["id"] = [*map(int, ids.split())]
+        return bool(ids)
+
+    def insert_new(self, using: str, model: type[Model]) -> list[int]:
+        """Passes over rows that a unique index refuses. Returns the others' ids, ascending."""
         return self._insert_values(connections[using], model, "ON CONFLICT DO NOTHING")
 
     def as_jobs(self, using: str) -> list[tables.Job]:
@@ -65,7 +87,7 @@ class Rows:
 
     def _insert_values(
         self, connection: BaseDatabaseWrapper, model: type[Model], clause: str
-    ) -> set[int]:
+    ) -> list[int]:
         adapted = {
             name: derive(sql.adapter(connection, model, name), value)
             for name, value in self.columns.items()
@@ -76,9 +98,9 @@ class Rows:
             values = ", ".join(f"%({name})s" for name in adapted)
             statement = f"{target} VALUES ({values}) {clause} RETURNING id"
             params = {name: columns.each(name)[0] for name in adapted}
-            return {pk for (pk,) in sql.run(connection, statement, params, prepare=True)}
+            return [pk for (pk,) in sql.run(connection, statement, params, prepare=True)]
         values = f"({', '.join(['%s'] * len(adapted))})"
-        ids: set[int] = set()
+        ids: list[int] = []
         with connection.cursor() as cursor:
             rows = list(zip(*map(columns.each, adapted), strict=True))
             for batch in batching.split(rows, batching.INSERT_ROWS):
@@ -86,8 +108,8 @@ class Rows:
                     f"{target} VALUES {', '.join([values] * len(batch))} {clause} RETURNING id",
                     list(chain.from_iterable(batch)),
                 )
-                ids.update(pk for (pk,) in cursor.fetchall())
-        return ids
+                ids += [pk for (pk,) in cursor.fetchall()]
+        return sorted(ids)
 
     def _target(self, connection: BaseDatabaseWrapper, model: type[Model]) -> str:
         return f"{model._meta.db_table} ({', '.join(map(connection.ops.quote_name, self.columns))})"

@@ -17,6 +17,7 @@ from task_coordinator.definitions import Definition
 from task_coordinator.exceptions import InvalidTransition
 from task_coordinator.spelling import quote
 from task_coordinator.store import batching, clock, leases, sql, tables, ticks, transitions, wakeups
+from task_coordinator.store.selected import Selected
 
 #: The most ticks that one backoff skips.
 LONGEST_BACKOFF = 64
@@ -115,13 +116,12 @@ def run_now(using: str, pk: int) -> tables.Job:
     )
 
 
-def delete(using: str, ids: Sequence[int]) -> int:
+def delete(using: str, selected: Selected) -> int:
     """Their runs stay, as ordinary jobs."""
     plain: QuerySet[tables.IntervalLock] = QuerySet(tables.IntervalLock, using=using)
-    schedules = plain.filter(id__in=ids)
-    chosen = list(schedules.order_by("id").select_for_update().values_list("id", flat=True))
+    chosen = list(selected.lock(plain.filter(id__in=selected.ids)).values_list("id", flat=True))
     tables.jobs(using).filter(interval_lock_id__in=chosen).update(interval_lock=None)
-    schedules.delete()
+    plain.filter(id__in=chosen).delete()
     wakeups.send(connections[using], wakeups.TICK)
     return len(chosen)
 

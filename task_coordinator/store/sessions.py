@@ -6,7 +6,7 @@ so they are used only on a connection that goes straight to the server.
 
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import psycopg
 from django.db import connections
@@ -16,6 +16,7 @@ from django.db.utils import load_backend
 from task_coordinator.conf import conf
 
 _direct: WeakKeyDictionary[psycopg.Connection[Any], bool] = WeakKeyDictionary()
+_loses_statements: WeakSet[psycopg.Connection[Any]] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,16 @@ def is_direct(raw: psycopg.Connection[Any]) -> bool:
 
 
 def may_prepare(connection: BaseDatabaseWrapper) -> bool:
-    refused = connection.settings_dict["OPTIONS"].get("prepare_threshold", 0) is None
-    return not refused and is_direct(connection.connection)
+    options, raw = connection.settings_dict["OPTIONS"], connection.connection
+    # A pool's reset may run DISCARD ALL, which drops prepared statements unknown to psycopg.
+    is_reset = isinstance(pool := options.get("pool"), dict) and pool.get("reset")
+    is_refused = options.get("prepare_threshold", 0) is None
+    return not (is_refused or is_reset or raw in _loses_statements) and is_direct(raw)
+
+
+def stop_preparing(connection: BaseDatabaseWrapper) -> None:
+    """For a connection whose prepared statements the site has dropped."""
+    _loses_statements.add(connection.connection)
 
 
 def idle_limit() -> str:
@@ -93,6 +102,7 @@ def _settings(verb: str, isolation: str) -> str:
         "enable_seqscan": "off",
         "enable_bitmapscan": "off",
         "enable_sort": "off",
+        "enable_incremental_sort": "off",
         "plan_cache_mode": "force_generic_plan",
         "jit": "off",
         "lock_timeout": "200ms",

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import psycopg
 from django.db import connections, transaction
 
-from task_coordinator.store import tables
+from task_coordinator.store import waiting
 from task_coordinator.store.claims import Claim, Tether
 
 _keeps_snapshots: WeakKeyDictionary[psycopg.Connection[Any], bool] = WeakKeyDictionary()
@@ -29,7 +29,8 @@ def undisturbed(claim: Claim) -> Iterator[None]:
     with transaction.atomic(connection.alias), connection.cursor() as cursor:
         cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         # Now, or the promoter would mark it when it gets its first dependant.
-        tables.jobs(connection.alias).filter(id=claim.id, claim=claim.token).update(awaited=True)
+        running = waiting.having(connection.alias, [claim.id], ["running"])
+        running.filter(claim=claim.token).update(awaited=True)
     tether = job._tether[0]
     held_back = Tether(tether.is_stopping, lambda: None)
     job._tether = held_back, claim.token

@@ -9,13 +9,13 @@ from datetime import datetime, timedelta
 from typing import Any
 
 import psycopg
-from django.db import connections, transaction
+from django.db import DatabaseError, OperationalError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.db.models import Model
 from django.dispatch import receiver
 
-from task_coordinator.store import batching, clock, sessions
+from task_coordinator.store import batching, clock, errors, sessions
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,7 @@ class Dialect:
     _later: str
     _each: str
     _one_of: str
+    _lateral: str
     size: str
     key_share: str
     skip_locked: str
@@ -39,6 +40,10 @@ class Dialect:
         """As IN, but with no join that the planner could get wrong."""
         return self._one_of.format(subquery)
 
+    def lateral(self, table: str, columns: str, rest: str) -> str:
+        """A table, `taken`, of a SELECT that refers to the table which it is joined to."""
+        return self._lateral.format(table=table, columns=columns, rest=rest)
+
     def among(self, parameter: str, kind: str = "bigint") -> str:
         """As IN, for a parameter made by `array`."""
         return self.one_of(f"SELECT value FROM {self.each(parameter, kind)}")
@@ -49,6 +54,7 @@ POSTGRESQL = Dialect(
     _later="{} + {} * interval '1 microsecond'",
     _each="unnest(%({})s::{}[]) AS each(value)",
     _one_of="= ANY(ARRAY({}))",
+    _lateral="LATERAL (SELECT {columns} {rest}) AS taken",
     size="pg_column_size",
     key_share="FOR KEY SHARE",
     skip_locked="FOR NO KEY UPDATE SKIP LOCKED",
@@ -58,6 +64,7 @@ SQLITE = Dialect(
     _later="task_coordinator_later({}, {})",
     _each='json_each(%({})s) AS "each"',
     _one_of="IN ({})",
+    _lateral="{table} AS taken ON taken.id IN (SELECT id {rest})",
     size="length",
     key_share="",
     skip_locked="",
@@ -94,9 +101,17 @@ def run(
     if session:
         with connection.wrap_database_errors:
             return _cursor_for(connection, statement).execute(statement, params).fetchall()
-    if prepare and connection.vendor == "postgresql" and _may_prepare(connection):
-        return _run_prepared(connection, statement, params)
+    # Always through Django's cursor, which tests forbid where they must not reach the database.
     with connection.cursor() as cursor:
+        if prepare and connection.vendor == "postgresql" and _may_prepare(connection):
+            try:
+                return _run_prepared(connection, statement, params)
+            except DatabaseError as error:
+                if errors.code(error) != errors.NO_PREPARED_STATEMENT:
+                    raise
+                sessions.stop_preparing(connection)
+                if not connection.autocommit:
+                    raise
         cursor.execute(statement, params)
         return list(cursor.fetchall())
 
@@ -163,6 +178,26 @@ def writing(using: str, savepoint: bool = False) -> Iterator[BaseDatabaseWrapper
             connection.transaction_mode = mode
 
 
+@contextmanager
+def unless_locked(using: str) -> Iterator[None]:
+    """Inside a transaction: undoes the block, in place of waiting for another transaction."""
+    connection = connections[using]
+    if connection.vendor != "postgresql":
+        yield
+        return
+    swap = "SELECT current_setting('lock_timeout'), set_config('lock_timeout', %(limit)s, true)"
+    try:
+        with transaction.atomic(using):
+            [(before, _)] = run(connection, swap, {"limit": "1ms"})
+            yield
+            run(connection, swap, {"limit": before})
+    except OperationalError as error:
+        # PostgreSQL can report a lock timeout as a cancelled query, if the lock came just then.
+        is_cancelled = errors.code(error) == errors.QUERY_CANCELLED
+        if errors.kind(error) is not errors.Kind.CONTENTION and not is_cancelled:
+            raise
+
+
 @receiver(connection_created)
 def _teach_sqlite(connection: BaseDatabaseWrapper, **_: object) -> None:
     """SQLite's own date arithmetic stops at milliseconds."""
@@ -175,8 +210,6 @@ def _teach_sqlite(connection: BaseDatabaseWrapper, **_: object) -> None:
 
 
 def _may_prepare(connection: BaseDatabaseWrapper) -> bool:
-    connection.close_if_health_check_failed()
-    connection.ensure_connection()
     connection.validate_no_broken_transaction()
     with connection.wrap_database_errors:
         return sessions.may_prepare(connection)

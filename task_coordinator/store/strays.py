@@ -4,24 +4,26 @@ Whoever takes a job away leaves a mark on those that wait for it. A caller under
 cannot see those that came after its snapshot, and a DELETE in plain SQL marks none.
 """
 
+from collections.abc import Iterator
 from functools import cache
 
 from django.db import connections
 
-from task_coordinator.store import sql, tables, wakeups
+from task_coordinator.store import batching, sql, tables, wakeups
 
 
-def sweep(using: str) -> int:
-    """Counts the marks that it left. One too many is harmless: the promoter only looks again."""
+def sweep(using: str) -> Iterator[int]:
+    """Yields the marks that each batch left. One too many only makes the promoter look again."""
     connection = connections[using]
-    marked = 0
     for find, mark in _statements(sql.dialect(connection)):
         # Finding none takes no lock, which on SQLite would hold up every writer.
-        if ids := [pk for (pk,) in sql.run(connection, find, {})]:
+        while ids := [pk for (pk,) in sql.run(connection, find, {})]:
             with sql.writing(using):
-                marked += len(sql.run(connection, mark, {"ids": sql.array(connection, ids)}))
+                marked = len(sql.run(connection, mark, {"ids": sql.array(connection, ids)}))
                 wakeups.send(connection, wakeups.PROMOTE)
-    return marked
+            yield marked
+            if marked < batching.ROWS:
+                break
 
 
 @cache
@@ -39,9 +41,10 @@ def _statements(dialect: sql.Dialect) -> list[tuple[str, str]]:
 
     # Grouped by an expression, or the planner might walk every key's history for its order.
     without_holder = f"""SELECT oldest FROM (
-            SELECT serial_key || '' AS name, min(id) AS oldest FROM {blocked} AND turn = 'waiting'
+            SELECT serial_key || '' AS name, min(id) AS oldest FROM {blocked} AND turn IS NOT NULL
             GROUP BY 1) AS line
         WHERE (SELECT id FROM {job} WHERE serial_key = line.name AND turn = 'held') IS NULL
+            AND (SELECT turn FROM {job} WHERE id = line.oldest) = 'waiting'
         LIMIT %(batch)s"""
     without_parent = f"""SELECT id FROM {links}
         WHERE job_id {dialect.one_of(f"SELECT id FROM {blocked} AND turn IS NULL")}

@@ -16,7 +16,7 @@ from task_coordinator.conf import conf
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.options import Misconfigured
 from task_coordinator.spelling import quote
-from task_coordinator.store import adding, batching, clock, sql, tables, transitions, wakeups
+from task_coordinator.store import batching, clock, sql, tables, transitions, wakeups
 from task_coordinator.store.rows import Rows
 
 logger = logging.getLogger("task_coordinator")
@@ -35,9 +35,13 @@ class Outlook(NamedTuple):
     held_up_since: datetime | None
 
 
-def look(using: str, ignored: Collection[int]) -> Outlook:
+def look(using: str, ignored: Collection[int], after: datetime = clock.EVER) -> Outlook:
+    """Ticks up to `after` are passed over."""
     connection = connections[using]
-    params = {"ignored": sql.array(connection, [*ignored])}
+    params = {
+        "ignored": sql.array(connection, [*ignored]),
+        "after": clock.for_database(after, connection),
+    }
     [(now, *instants)] = sql.run(connection, _look_sql(sql.dialect(connection)), params)
     instant, since = (value and clock.from_database(value) for value in instants)
     return Outlook(clock.from_database(now), instant, since)
@@ -91,18 +95,17 @@ def report_unreadable(using: str) -> None:
 
 def add_runs(
     using: str, runs: Sequence[tuple[tables.IntervalLock, datetime, payloads.Encoded]]
-) -> set[int]:
+) -> list[int]:
     """The caller has locked the schedules. Unique indexes refuse a second job for one tick."""
     if not runs:
-        return set()
+        return []
     schedules, instants, params = map(list, zip(*runs, strict=True))
     handlers = [registry.declared(schedule.method) for schedule in schedules]
     pairs = list(zip(schedules, handlers, strict=True))
-    now, ids = adding.reserve(using, len(runs))
+    now = clock.now(using)
     wakeups.send(connections[using], *{handler.method for handler in handlers})
     return Rows(
-        len(ids),
-        id=ids,
+        len(runs),
         method=[handler.method for handler in handlers],
         params=params,
         priority=[h.priority if s.priority is None else s.priority for s, h in pairs],
@@ -161,7 +164,8 @@ def _running(connection: BaseDatabaseWrapper, ids: Sequence[int]) -> set[int]:
 @cache
 def _look_sql(dialect: sql.Dialect) -> str:
     return f"""SELECT {dialect.now},
-        (SELECT next_run_at FROM {_ticking(dialect)} ORDER BY next_run_at LIMIT 1),
+        (SELECT next_run_at FROM {_ticking(dialect)} AND next_run_at > %(after)s
+            ORDER BY next_run_at LIMIT 1),
         (SELECT max((SELECT created_at FROM {_ITS_RUN})) FROM {_SCHEDULES} AS schedule
             WHERE NOT paused AND next_run_at <= {dialect.now} AND catch_up = 'all')"""
 

@@ -12,7 +12,7 @@ Nothing else decides a status. The two that run for every job are SQL.
 from datetime import datetime, timedelta
 from typing import Any, TypeAlias
 
-from django.db.models import Case, F, Q, Value, When
+from django.db.models import Case, F, When
 
 Changes: TypeAlias = dict[str, Any]
 
@@ -40,13 +40,11 @@ def unblock() -> Changes:
     return {"status": "scheduled"}
 
 
-def promote() -> Changes:
+def promote_sql() -> str:
     """It is due. With a serial key it joins that key's line, unless it still has the turn."""
-    joins_line = Q(serial_key__isnull=False, turn__isnull=True)
-    return {
-        "status": Case(When(joins_line, then=Value("blocked")), default=Value("ready")),
-        "turn": Case(When(joins_line, then=Value("asking")), default=F("turn")),
-    }
+    joins_line = "serial_key IS NOT NULL AND turn IS NULL"
+    return f"""status = CASE WHEN {joins_line} THEN 'blocked' ELSE 'ready' END,
+        turn = CASE WHEN {joins_line} THEN 'asking' ELSE turn END"""
 
 
 def take_turn() -> Changes:

@@ -11,7 +11,7 @@ from django.db.models import QuerySet, Value
 from django.db.models.functions import Concat
 
 from task_coordinator import signals
-from task_coordinator.store import batching, clock, sql, tables, transitions, wakeups
+from task_coordinator.store import clock, sql, tables, transitions, wakeups
 from task_coordinator.store.announcements import announce
 
 EXPIRED = "Expired: it did not start in time."
@@ -19,25 +19,19 @@ EXPIRED = "Expired: it did not start in time."
 EXPIRING = "expires_at IS NOT NULL AND status IN ('scheduled', 'blocked', 'ready')"
 
 
-def promote(using: str, among: Sequence[int] | None = None) -> dict[int, str]:
-    """Promotes a batch of due jobs, and returns the new status of each."""
-    with sql.writing(using) as connection:
-        if among is None:
-            due = tables.jobs(using).filter(status="scheduled").order_by("run_at")
-        else:
-            due = having(using, among, ["scheduled"])
-        due = due.filter(run_at__lte=clock.now(using))
-        rows = list(
-            unlocked(due).values_list("id", "method", "serial_key", "turn")[: batching.ROWS]
-        )
-        tables.jobs(using).filter(id__in=[row[0] for row in rows]).update(**transitions.promote())
-        statuses, topics = {}, set()
-        for pk, method, serial_key, turn in rows:
-            is_ready = serial_key is None or turn is not None
-            statuses[pk] = "ready" if is_ready else "blocked"
-            topics.add(method if is_ready else wakeups.PROMOTE)
-        wakeups.send(connection, *topics)
-    return statuses
+def promote(using: str, ids: Sequence[int]) -> dict[int, str]:
+    """Promotes those of the locked jobs that are due, and returns the new status of each."""
+    if not ids:
+        return {}
+    connection = connections[using]
+    dialect = sql.dialect(connection)
+    statement = f"""UPDATE {tables.JOB} SET {transitions.promote_sql()}
+        WHERE id {dialect.among("ids")} AND status || '' = 'scheduled' AND run_at <= {dialect.now}
+        RETURNING id, method, status"""
+    rows = sql.run(connection, statement, {"ids": sql.array(connection, ids)})
+    topics = {method if status == "ready" else wakeups.PROMOTE for _, method, status in rows}
+    wakeups.send(connection, *topics)
+    return {pk: status for pk, _, status in rows}
 
 
 def expire(using: str) -> int:

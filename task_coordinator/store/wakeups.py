@@ -6,7 +6,7 @@ A topic is a method with a ready job, or one of the names below, which no method
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
 import psycopg
@@ -33,10 +33,14 @@ _last_sent: dict[tuple[str, str], float] = {}
 
 def send(connection: BaseDatabaseWrapper, *topics: str) -> None:
     """Hints after the commit: inside a transaction, NOTIFY would make all commits take turns."""
-    if connection.in_atomic_block:
-        connection.on_commit(partial(_send, connection, topics))
-    elif connection.autocommit:
+    if connection.autocommit and not connection.in_atomic_block:
         _send(connection, topics)
+    elif connection.in_atomic_block and connection.commit_on_exit:
+        connection.on_commit(partial(_send, connection, topics))
+    elif topics and connection.vendor == "postgresql" and conf().notify:
+        # Django runs no hook after a commit by hand, so PostgreSQL holds the hint until then.
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT pg_notify(%s, %s)", [CHANNEL, _payload(topics)])
 
 
 def _send(connection: BaseDatabaseWrapper, topics: tuple[str, ...]) -> None:
@@ -50,15 +54,18 @@ def _send(connection: BaseDatabaseWrapper, topics: tuple[str, ...]) -> None:
             fresh.append(topic)
     if not fresh or connection.vendor != "postgresql" or not conf().notify:
         return
-    # A payload holds 8,000 bytes, and a method's name can take 800.
-    payload = "\n".join(fresh) if len(fresh) < 10 else EVERYTHING
     try:
         if connection.connection is not None:
-            connection.connection.execute(_notify_sql(payload))
+            connection.connection.execute(_notify_sql(_payload(fresh)))
     except psycopg.Error as error:
         # The job is committed. An error here would make its caller schedule it again.
         connection.errors_occurred = True
         logger.debug("Could not send a wake-up: %s", error)
+
+
+def _payload(topics: Sequence[str]) -> str:
+    # A payload holds 8,000 bytes, and a method's name can take 800.
+    return "\n".join(topics) if len(topics) < 10 else EVERYTHING
 
 
 @lru_cache(maxsize=1024)

@@ -53,7 +53,7 @@ def test_page_says_why_a_job_waits(admin_client, settings):
     settings.JOB_HANDLERS = {"echo": handler("echo"), "solo": handler("echo", concurrency=1)}
 
     def why(job):
-        promoter.advance("default", promoter.look("default"))
+        promoter.Promoter("default").advance(promoter.look("default"))
         return text(admin_client.get(page_of(job)))
 
     job = schedule("echo")

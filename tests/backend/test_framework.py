@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import sys
 from datetime import datetime, timedelta
 from functools import partial
 
+import django
 import pytest
 from asgiref.sync import async_to_sync
 from django.db import transaction
@@ -186,6 +188,7 @@ def test_returning_success_false_is_no_failure(settings, atomic):
         ("plain", ValueError),
         ("bare", Jam),
         ("lines", Jam),
+        ("quoting", Jam),
         ("long", Jam),
         ("group", ExceptionGroup),
         ("exit", SystemExit),
@@ -267,3 +270,59 @@ def test_framework_logs_once_its_logger_is_configured(caplog):
 
     assert "state=RUNNING" in caplog.text
     assert "state=SUCCESSFUL" in caplog.text
+
+
+@pytest.mark.parametrize(("end", "kind"), [(None, ValueError), (time_out, TimeoutError)])
+def test_finished_is_sent_while_the_tasks_exception_is_active(end, kind):
+    active = []
+
+    def receiver(**_):
+        active.append(sys.exc_info()[0])
+
+    signals.task_finished.connect(receiver)
+    try:
+        result = tasks.throw.enqueue("plain")
+        if end:
+            end(Job.objects.get())
+        finished(result)
+        finished(tasks.add.enqueue(1))
+    finally:
+        signals.task_finished.disconnect(receiver)
+
+    assert active == [kind, None]
+
+
+@pytest.mark.parametrize("task", [tasks.doubled, tasks.async_doubled])
+def test_subclass_of_task_runs_through_its_own_call(task):
+    assert finished(task.enqueue(21)).return_value == 42
+
+
+def test_async_task_of_a_subclass_is_cancelled_at_its_timeout(site, ledger):
+    site.configure(JOB_HANDLERS={}, TASKS=tasks_setting(timeout="300ms"))
+    tasks.async_doubled.enqueue(21, seconds=3600)
+    site.burst("--processes", "1")
+    assert (Job.objects.get().status, ledger.count("ended")) == ("timed-out", 1)
+
+
+@pytest.mark.skipif(django.VERSION < (6, 0), reason="The backport is the only framework")
+def test_task_of_the_backport_gets_the_backports_signals_and_exceptions(heard):
+    from django_tasks import exceptions, signals
+
+    from tests.testapp.backport_tasks import describe
+
+    events = []
+
+    def hear(task_result, **_):
+        events.append(task_result.status)
+
+    for signal in (signals.task_enqueued, signals.task_started, signals.task_finished):
+        signal.connect(hear)
+
+    result = finished(describe.enqueue())
+
+    assert result.return_value == [True, True]
+    assert (events, heard) == (["READY", "RUNNING", "SUCCESSFUL"], [])
+    with pytest.raises(exceptions.TaskResultDoesNotExist):
+        describe.get_result("0")
+    with pytest.raises(exceptions.InvalidTaskError):
+        describe.using(queue_name="nope")

@@ -6,7 +6,7 @@ import django
 import pytest
 from django.core import checks
 
-from task_coordinator import registry, schedule
+from task_coordinator import registry, schedule, schedule_many
 from task_coordinator.backend import TaskBackend
 from task_coordinator.models import Job
 from task_coordinator.queues import BACKEND
@@ -197,3 +197,34 @@ def test_receivers_that_a_worker_connects_late_are_heard(site, ledger):
         return [e.data["status"] for e in ledger.entries() if e.data.get("id") == result.id]
 
     wait_until(lambda: statuses() == ["RUNNING", "SUCCESSFUL"])
+
+
+@pytest.mark.parametrize("key", ["idempotency_key", "dedupe_key"])
+@pytest.mark.parametrize("together", [False, True])
+def test_two_tasks_of_a_queue_do_not_share_a_key(key, together):
+    params = [{"task": task.module_path, "args": [7]} for task in (tasks.add, tasks.echo)] * 2
+
+    if together:
+        jobs = schedule_many("tasks.default", params, **{key: "product-7"})
+    else:
+        jobs = [schedule("tasks.default", each, **{key: "product-7"}) for each in params]
+
+    assert jobs[:2] == jobs[2:] == run_jobs()
+    assert [job.params for job in Job.objects.order_by("id")] == params[:2]
+
+
+@pytest.mark.parametrize("method", ["cleanup", "tasks.cleanup"])
+@pytest.mark.parametrize("key", ["idempotency_key", "dedupe_key"])
+def test_handlers_key_ignores_a_param_that_is_called_task(settings, method, key):
+    settings.JOB_HANDLERS = {method: ECHO}
+    first, second = (schedule(method, {"task": name}, **{key: "k"}) for name in "ab")
+    assert first == second
+
+
+def test_app_that_is_missing_from_installed_apps_is_a_numbered_check(site):
+    site.write_module("shop", f"import {framework.__name__} as tasks\n@tasks.task\ndef f(): ...")
+    settings = {"TASKS": tasks_setting(), "INSTALLED_APPS": ["shop"], "ROOT_URLCONF": None}
+
+    output = site.manage("check", settings=settings).output
+
+    assert "task_coordinator.E009" in output and "INSTALLED_APPS" in output

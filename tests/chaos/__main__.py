@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from .checks import CHECKS, judge
+from .cluster import TINY_BATCH
 from .faults import FAULTS
 from .runner import run
 from .sabotage import SABOTAGES
@@ -46,6 +47,13 @@ def parse_arguments():
     )
     add("--fault", action="append", choices=FAULTS, help="inject only these; default: all")
     add("--sabotage", choices=SABOTAGES, help="break the package, to see the checker object")
+    add(
+        "--batch-size",
+        type=between(1, 10**6),
+        default=TINY_BATCH,
+        metavar="N",
+        help=f"the most rows of any batch: {TINY_BATCH} by default, so that loops need several",
+    )
     return parser.parse_args()
 
 
@@ -56,7 +64,7 @@ def main():
     directory = Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"Seed {seed}: {jobs:,} jobs in {seconds} s. Logs are in {directory}.", flush=True)
     names, sabotage = arguments.fault or [*FAULTS], SABOTAGES.get(arguments.sabotage)
-    evidence, hits = run(directory, seed, seconds, jobs, names, sabotage)
+    evidence, hits = run(directory, seed, seconds, jobs, names, sabotage, arguments.batch_size)
 
     findings = [judge(check, evidence) for check in CHECKS]
     print("\nFaults", *(f"{hits[name]:>12,} {name}" for name in names), sep="\n")

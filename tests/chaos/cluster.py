@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 import psycopg
 
-from tests.support import ledger, wait_until
+from tests.support import batches, ledger, wait_until
 from tests.support.postgres import Postgres
 from tests.support.processes import Process
 from tests.support.proxy import Proxy
@@ -23,6 +23,7 @@ from .project import trail
 #: The worker processes of each host, and the slots of each worker.
 SHAPES = [(2, 1), (2, 8), (1, 12), (1, 6)]
 PATIENCE = 60
+TINY_BATCH = 3
 
 
 class Host:
@@ -59,9 +60,9 @@ class Host:
 
 
 class Cluster(contextlib.ExitStack):
-    def __init__(self, directory):
+    def __init__(self, directory, batch_size=TINY_BATCH):
         super().__init__()
-        self.directory = directory
+        self.directory, self._batch_size = directory, batch_size
         self.ledger = ledger.Ledger(directory / "producer.ledger")
         self.trail = directory / "handlers.ledger"
         self.trail.touch()
@@ -108,6 +109,7 @@ class Cluster(contextlib.ExitStack):
             "PYTHONPATH": os.pathsep.join([str(self.directory), str(IMPORT_ROOT)]),
             "PYTHONUNBUFFERED": "1",
             "CHAOS_PORT": str(via.port),
+            batches.ENVIRONMENT_VARIABLE: str(self._batch_size),
             ledger.ENVIRONMENT_VARIABLE: str(self.ledger.path),
             trail.ENVIRONMENT_VARIABLE: str(self.trail),
         }

@@ -102,6 +102,8 @@ class Evidence:
     slots: dict[int, int] = field(default_factory=dict)
     freezes: list[Freeze] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)
+    #: What a processor used each second, once the backlog had drained.
+    idle_cost: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self):
         for run in sorted(self.runs, key=lambda run: run.claimed):
@@ -166,7 +168,7 @@ _HISTORY = f"""SELECT job_id, number, status, error, {_us("started_at")}, {_us("
 _NOTES = "SELECT job_id, array_agg(text::bigint) FROM testapp_note GROUP BY job_id"
 
 
-def gather(cluster, exits):
+def gather(cluster, exits, idle_cost):
     with cluster.postgres.connect() as connection:
         jobs = {job.id: job for job in connection.cursor(row_factory=args_row(Job)).execute(_JOBS)}
         for job, *attempt in connection.execute(_HISTORY):
@@ -182,4 +184,5 @@ def gather(cluster, exits):
         slots={process.pid: host.slots for process, host in cluster.processors.items()},
         freezes=cluster.freezes,
         exits=exits,
+        idle_cost=idle_cost,
     )

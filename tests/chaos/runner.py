@@ -3,8 +3,11 @@
 import time
 from math import ceil
 
+from tests.support import settling
+
 from . import evidence, faults
-from .cluster import PATIENCE, Cluster
+from .checks.options import IDLE_BUDGET
+from .cluster import PATIENCE, TINY_BATCH, Cluster
 
 #: The backlog counts as stuck once it has not shrunk for this many seconds.
 STUCK_AFTER = 30
@@ -16,9 +19,9 @@ _UNFINISHED = """SELECT count(*) FROM task_coordinator_job job
             AND parent.status IN ('failed', 'timed-out'))"""
 
 
-def run(directory, seed, seconds, jobs, fault_names, sabotage=None):
+def run(directory, seed, seconds, jobs, fault_names, sabotage=None, batch_size=TINY_BATCH):
     """Returns the evidence, and how many faults of each kind hit something."""
-    with Cluster(directory) as cluster:
+    with Cluster(directory, batch_size) as cluster:
         if sabotage:
             sabotage.edit(cluster.package)
         cluster.set_up()
@@ -30,7 +33,9 @@ def run(directory, seed, seconds, jobs, fault_names, sabotage=None):
         assert producer.stop(PATIENCE + jobs / 1000) == 0, producer.output
         _execute(cluster, "UPDATE task_coordinator_intervallock SET paused = true")
         _drain(cluster)
-        return evidence.gather(cluster, cluster.stop_processors()), hits
+        processors = [host.processor for host in cluster.hosts]
+        idle_cost = settling.least_cost(cluster.postgres, "postgres", processors, IDLE_BUDGET)
+        return evidence.gather(cluster, cluster.stop_processors(), idle_cost), hits
 
 
 def _execute(cluster, *statements):

@@ -2,12 +2,15 @@
 
 from datetime import timedelta
 
+import pytest
 from django.utils import timezone
 
 from task_coordinator import schedule
 from task_coordinator.models import Job
+from task_coordinator.testing import run_jobs
 from tests.support import wait_for_status, wait_until
 from tests.testapp.models import Note
+from tests.testapp.unruly import entry
 
 ECHO = "tests.testapp.handlers.echo"
 UNRULY = "tests.testapp.unruly"
@@ -162,3 +165,20 @@ def test_cancel_stops_a_running_job_with_no_retry_or_follow_up(slot, ledger):
     assert wait_for_status(job, "cancelled").attempt == 1
     assert ledger.count("end", job) == 1
     assert not job.follow_ups.exists()
+
+
+@pytest.mark.parametrize(
+    ("names", "status", "attempts"),
+    [
+        (["abort"], "failed", 1),
+        (["bug", "abort", "snooze"], "failed", 1),
+        (["snooze", "snooze"], "scheduled", 0),
+        (["snooze", "bug"], "failed", 2),
+    ],
+    ids=str,
+)
+def test_abort_and_snooze_work_inside_a_task_group(db, settings, names, status, attempts):
+    settings.JOB_HANDLERS = {"group": entry("raise_in_a_group", retries=1, backoff="0s")}
+    schedule("group", {"names": names})
+    [job] = run_jobs(raise_errors=False)
+    assert (job.status, job.attempt) == (status, attempts)

@@ -1,7 +1,9 @@
+import asyncio
+
 import pytest
 from django.db import connection
 from django.urls import path
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, make_asgi_app
 from prometheus_client.parser import text_string_to_metric_families
 
 from task_coordinator.metrics import JobCollector, metrics_view
@@ -60,3 +62,20 @@ def test_scrape_from_a_thread_of_its_own_leaves_no_connection_open(transactional
         return len(list(JobCollector().collect())), connection.connection
 
     assert concurrently(scrape_and_look) == [(11, None)]
+
+
+def test_collector_works_under_the_asgi_app_of_prometheus_client(transactional_db):
+    JobFactory()
+    registry, sent = CollectorRegistry(), []
+    registry.register(JobCollector())
+
+    async def receive():
+        return {"type": "http.request"}
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "headers": [], "query_string": b""}
+    asyncio.run(make_asgi_app(registry)(scope, receive, send))
+
+    assert b'task_coordinator_jobs{method="echo",status="ready"} 1.0' in sent[-1]["body"]

@@ -1,5 +1,6 @@
 import mmap
 import os
+import signal
 import time
 from math import inf
 
@@ -17,21 +18,39 @@ def leased_board(memory=None):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_slot_that_another_process_is_writing_never_reads_as_overdue():
     board = leased_board(mmap.mmap(-1, Board.size(1)))
-    until = time.monotonic() + 0.5
+    written = {(50 + job, job) for job in range(1, 50)}
     if not (writer := os.fork()):
-        try:
-            while time.monotonic() < until:
-                for job in range(1, 100):
-                    board.occupy(0, job, 7, 20, 50, 0)
-                board.vacate(0)
-        finally:
-            os._exit(0)
+        while True:
+            for deadline, job in written:
+                board.occupy(0, job, job, 20, deadline, 0)
+            board.vacate(0)
 
-    seen = set()
-    while not os.waitpid(writer, os.WNOHANG)[0]:
-        seen.update((stop.at, stop.token) for _ in range(100) for stop in board.stops())
+    seen, changes, last = set(), 0, None
+    deadline = time.monotonic() + 60
+    try:
+        while changes < 200 and time.monotonic() < deadline:
+            if (stop := board.stop_of(0)) and stop != last:
+                seen.add((stop.at, stop.token))
+                changes, last = changes + 1, stop
+    finally:
+        os.kill(writer, signal.SIGKILL)
+        os.waitpid(writer, 0)
 
-    assert seen <= {(50, 7)}
+    assert changes == 200
+    assert seen <= written
+
+
+def test_slot_that_is_half_written_reads_as_empty():
+    memories = [bytearray(Board.size(1)) for _ in range(2)]
+    for job, memory in enumerate(memories, start=1):
+        leased_board(memory).occupy(0, job, job, 20, 50 + job, 0)
+    old, new = memories
+    differences = [n for n in range(len(old)) if old[n] != new[n]]
+
+    torn = [leased_board(new[:cut] + old[cut:]) for cut in differences[1:]]
+
+    assert len(torn) >= 3
+    assert [board.stops() for board in torn] == [[]] * len(torn)
 
 
 @pytest.mark.parametrize(

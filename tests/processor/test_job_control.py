@@ -1,6 +1,8 @@
 """Keys, limits, dependencies, cancelling and pruning, under real processors."""
 
+import os
 import random
+import signal
 from datetime import timedelta
 from functools import partial
 
@@ -10,7 +12,7 @@ from django.db import connection
 from django.utils import timezone
 
 from task_coordinator import Processor, Scheduler, schedule, schedule_many
-from task_coordinator.models import Job
+from task_coordinator.models import Job, Lease
 from task_coordinator.statuses import UNFINISHED
 from task_coordinator.store import limits
 from tests.support import concurrently, handler, holds_for, wait_for_status, wait_until
@@ -152,3 +154,21 @@ def test_long_history_is_pruned_in_flat_memory_while_jobs_run(site):
         memory.append(psutil.Process(processor.pid).memory_info().rss)
         holds_for(lambda: processor.returncode is None, 0.5)
     assert max(memory) - memory[0] < 30 * 2**20
+
+
+@pytest.mark.postgres
+def test_place_that_recovery_frees_is_taken_without_a_poll(site, ledger):
+    site.configure(
+        JOB_HANDLERS={"limited": {"handle": "tests.testapp.handlers.hold", "concurrency": 1}}
+    )
+    first, second = schedule("limited"), schedule("limited")
+    dying = site.start("--processes", "1", "--max-jobs", "1")
+    worker = ledger.wait("start", first).pid
+    site.start("--processes", "1", settings={"TASK_COORDINATOR": {"POLL_INTERVAL": "1h"}})
+    wait_until(lambda: Lease.objects.count() == 2)
+    dying.signal(signal.SIGTERM)
+    dying.wait_for_output("Stopping")
+
+    os.kill(worker, signal.SIGKILL)
+
+    ledger.wait("start", second, timeout=10)

@@ -10,6 +10,7 @@ from django.utils import timezone
 from task_coordinator import Processor, schedule, schedule_many
 from task_coordinator.exceptions import UnknownMethod
 from task_coordinator.models import Job
+from task_coordinator.processor import dispatcher, lanes
 from tests.support import holds_for, wait_for_status, wait_until
 from tests.support.factories import JobFactory
 from tests.testapp.unruly import entry
@@ -90,13 +91,27 @@ def test_slow_job_does_not_hold_up_the_quick_ones_behind_it(site, ledger, retrie
     assert ledger.count("start") == 201
 
 
-def test_timeout_runs_from_the_real_start(site):
-    site.configure(JOB_HANDLERS={"sleep": entry("sleep", retries=1, timeout="1s")})
-    schedule_many("sleep", [{"seconds": 0}] * 20 + [{"seconds": 0.3}] * 5)
+def test_timeout_runs_from_the_real_start(site, ledger, monkeypatch):
+    monkeypatch.setattr(lanes, "AHEAD", 60)
+    monkeypatch.setattr(dispatcher, "HAND_BACK_AFTER", 60)
+    site.configure(JOB_HANDLERS={"hold": entry("hold", retries=1)})
+    ledger.open_gate("open")
+    _, blocker = schedule_many("hold", [{"gate": "open"}, {}])
+    prefetched = schedule("hold", {"gate": "last"}, timeout="2s")
 
-    drain()
+    with Processor():
+        try:
+            ledger.wait("start", blocker)
+            wait_for_status(prefetched, "running")
+            holds_for(lambda: not ledger.count("start", prefetched), 2.1)
+            ledger.open_gate()
+            ledger.wait("start", prefetched)
+            holds_for(lambda: not ledger.count("end", prefetched), 0.4)
+        finally:
+            ledger.open_gate()
+            ledger.open_gate("last")
 
-    assert Job.objects.filter(status="succeeded", attempt=1).count() == 25
+    assert wait_for_status(prefetched, "succeeded").attempt == 1
 
 
 @pytest.mark.parametrize("names", [("hold", "async_hold"), ("hold_in_a_sync_call",) * 2])

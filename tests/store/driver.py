@@ -9,7 +9,16 @@ from django.db import connections, transaction
 
 from task_coordinator import registry
 from task_coordinator.models import Job
-from task_coordinator.store import claiming, clock, leases, promoter, recording, retention, sessions
+from task_coordinator.store import (
+    claiming,
+    clock,
+    leases,
+    promoter,
+    recording,
+    retention,
+    sessions,
+    strays,
+)
 from task_coordinator.store.claims import Outcome, Tether
 
 DB = "default"
@@ -27,6 +36,7 @@ class Driver(contextlib.ExitStack):
         super().__init__()
         profile = leases.Profile([], [], 1)
         leases.renew(DB, profile, timedelta(days=10_000))
+        self._promoter = promoter.Promoter(DB)
         self.claimant = claiming.Claimant(profile.id, 1, Tether(lambda: False, lambda: None))
 
     def promote(self):
@@ -37,7 +47,7 @@ class Driver(contextlib.ExitStack):
         raise AssertionError("The promoter never runs out of work")
 
     def promote_once(self):
-        return promoter.advance(DB, promoter.look(DB))
+        return self._promoter.advance(promoter.look(DB))
 
     def request(self, method, most=1):
         return claiming.claim(
@@ -60,6 +70,9 @@ class Driver(contextlib.ExitStack):
         self.end(claims, kind, **details)
         self.promote()
         return [claim.id for claim in claims]
+
+    def sweep(self):
+        return sum(strays.sweep(DB))
 
     def prune(self):
         return list(retention.prune(DB))

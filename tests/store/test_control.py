@@ -9,10 +9,10 @@ from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.models import Attempt, Job
 from task_coordinator.statuses import Status
 from task_coordinator.store import recording
-from tests.support import handler, holds_for
+from tests.support import handler, holds_for, wait_until
 from tests.support.factories import IntervalLockFactory, JobFactory
 
-from .driver import ALLOWED, DB, statuses
+from .driver import ALLOWED, DB, is_anyone_waiting_for_a_lock, statuses
 
 
 @pytest.mark.parametrize("action", ALLOWED)
@@ -204,3 +204,52 @@ def test_call_in_a_deferred_transaction_waits_for_another_writer(callers):
     writer.end(commit=True)
     cancelling.result(30)
     assert job.status == "cancelled"
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("shape", ["filtered", "sliced", "combined"])
+def test_queryset_passes_over_a_job_that_is_claimed_while_it_waits_for_the_lock(
+    background, callers, shape
+):
+    claimed, waiting = schedule("echo"), schedule("echo")
+    ready = Job.objects.filter(status="ready")
+    jobs = {"filtered": ready, "sliced": ready.order_by("id")[:2], "combined": ready.union(ready)}
+    claimer = callers()
+    claimer.do(background.request, "echo")
+    canceller = callers()
+    cancelling = canceller.start(jobs[shape].cancel)
+    wait_until(is_anyone_waiting_for_a_lock)
+
+    claimer.end(commit=True)
+
+    assert cancelling.result(30) == 1
+    canceller.end(commit=True)
+    assert statuses(claimed, waiting) == ["running", "cancelled"]
+    assert not Job.objects.get(pk=claimed.pk).cancel_requested
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("action", ["cancel", "reschedule", "delete"])
+def test_queryset_passes_over_a_job_whose_params_change_meanwhile(callers, action):
+    schedule("echo", {"n": 1}, dedupe_key="k", delay="1h")
+    merger, actor = callers(), callers()
+    job = merger.do(schedule, "echo", {"n": 2}, dedupe_key="k", delay="1h")
+    acting = actor.start(getattr(Job.objects.filter(params__n=1), action))
+    wait_until(is_anyone_waiting_for_a_lock)
+
+    merger.end(commit=True)
+
+    assert acting.result(30) in (0, (0, {}))
+    actor.end(commit=True)
+    assert statuses(job) == ["scheduled"]
+
+
+@pytest.mark.postgres
+def test_deleting_paused_schedules_passes_over_one_that_is_resumed_meanwhile(callers):
+    paused = IntervalLockFactory(paused=True)
+    resumer, deleter = callers(), callers()
+    resumer.do(paused.resume)
+    deleting = deleter.start(type(paused).objects.filter(paused=True).delete)
+    wait_until(is_anyone_waiting_for_a_lock)
+    resumer.end(commit=True)
+    assert deleting.result(30) == (0, {})

@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 import pytest
+from django.db.models import Count, F
 
 from task_coordinator import schedule, schedule_many
 from task_coordinator.exceptions import InvalidValue
@@ -143,3 +144,15 @@ def test_queryset_of_ids_is_read_as_the_ids_that_it_lists(driver):
     follow_up = Job.objects.create(method="echo", original=original)
     originals = Job.objects.filter(pk=follow_up.pk).values_list("original_id", flat=True)
     assert list(schedule("echo", after=originals).dependencies) == [original]
+
+
+def test_dependencies_can_be_counted_by_status_and_are_listed_oldest_first(driver):
+    parents = schedule_many("echo", [{}] * 5)
+    child = schedule("echo", after=parents[::-1])
+    driver.end(driver.claim(most=2))
+
+    counts = child.dependencies.values_list("status").annotate(Count("pk"))
+
+    assert dict(counts) == {"succeeded": 2, "ready": 3}
+    assert len(child.dependencies.values("status").distinct()) == 2
+    assert list(child.dependencies) == list(child.dependencies.annotate(n=F("id"))) == parents

@@ -100,3 +100,22 @@ def test_warning_of_an_overrun_waits_for_a_claim_that_starts(ledger):
 
     events = [entry.event for entry in ledger.entries() if entry.event in SIGNALS]
     assert events == ["possible_overrun", "job_started", "job_started"]
+
+
+@pytest.mark.parametrize("delay", [None, timedelta(hours=1)])
+def test_abandoned_attempt_cannot_change_its_jobs_progress(delay):
+    job = JobFactory(status="running", claim=7)
+    abandoned = replace(TIMED_OUT, abandoned=True, delay=delay)
+    recording.record("default", [claim_on(job, 7, abandoned)])
+    before = everything(job)
+
+    recording.save_progress("default", {(job.pk, 7): {"done": 1}})
+
+    assert everything(job) == before
+
+
+@pytest.mark.parametrize("outcome", [TIMED_OUT, OUTCOMES["failure"]], ids=["timeout", "failure"])
+def test_follow_up_has_its_jobs_priority(outcome):
+    job = JobFactory(status="running", claim=7, priority=50)
+    recording.record("default", [claim_on(job, 7, outcome)])
+    assert job.follow_ups.get().priority == 50

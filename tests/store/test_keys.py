@@ -1,18 +1,36 @@
+import threading
+import time
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
-from django.db import IntegrityError, transaction
+from django.db import IntegrityError, connection, transaction
 
 from task_coordinator import schedule, schedule_many
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.models import Job
+from task_coordinator.store import keys
 from tests.support import concurrently, handler, wait_until
 from tests.support.factories import JobFactory
 
 from .driver import ids, is_anyone_waiting_for_a_lock, statuses
 
 KEYS = ["idempotency_key", "dedupe_key"]
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """A dedupe key waits as long as a busy test machine needs. The event is set once one does."""
+    is_waiting = threading.Event()
+
+    def sleep(seconds):
+        is_waiting.set()
+        time.sleep(seconds)
+
+    monkeypatch.setattr(keys, "DEDUPE_PATIENCE", 30)
+    monkeypatch.setattr(keys, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic))
+    return is_waiting
 
 
 @pytest.mark.parametrize("kind", ["succeeded", "failed", "timed-out", "cancelled"])
@@ -101,21 +119,18 @@ def test_keys_hold_across_batches(db, key):
 
 
 @pytest.mark.postgres
-def test_ids_that_are_taken_raise_and_do_not_hang(db):
-    taken = schedule("echo").pk + 1
-    JobFactory(id=taken)
-    JobFactory(id=taken + 1)
-    with pytest.raises(IntegrityError, match="pkey"), transaction.atomic():
+def test_key_that_no_insert_can_store_raises_and_does_not_hang(db):
+    connection.cursor().execute("CREATE UNIQUE INDEX only_one ON task_coordinator_job (method)")
+    with pytest.raises(IntegrityError, match="only_one"), transaction.atomic():
         schedule_many("echo", [{"k": 1}, {"k": 2}], idempotency_key=lambda params: params["k"])
 
 
 @pytest.mark.postgres
-@pytest.mark.parametrize("key", KEYS)
 @pytest.mark.parametrize("commits", [True, False])
-def test_two_transactions_with_one_key_make_one_job(callers, key, commits):
+def test_two_transactions_with_one_idempotency_key_make_one_job(callers, commits):
     first, second = callers(), callers()
-    original = first.do(schedule, "echo", **{key: "k"})
-    waiting = second.start(schedule, "echo", **{key: "k"})
+    original = first.do(schedule, "echo", idempotency_key="k")
+    waiting = second.start(schedule, "echo", idempotency_key="k")
     wait_until(is_anyone_waiting_for_a_lock)
     first.end(commits)
     job = waiting.result(30)
@@ -125,7 +140,7 @@ def test_two_transactions_with_one_key_make_one_job(callers, key, commits):
 
 
 @pytest.mark.parametrize("key", KEYS)
-def test_racing_callers_agree_on_one_job_a_key_in_whatever_order(transactional_db, key):
+def test_racing_callers_agree_on_one_job_a_key_in_whatever_order(transactional_db, patient, key):
     def add(step):
         params = [{"n": n} for n in range(40)][::step]
         jobs = schedule_many("echo", params, **{key: lambda params: params["n"]})
@@ -137,12 +152,12 @@ def test_racing_callers_agree_on_one_job_a_key_in_whatever_order(transactional_d
 
 
 @pytest.mark.postgres
-def test_twin_that_is_claimed_during_the_call_leaves_a_new_job(background, callers):
+def test_twin_that_is_claimed_during_the_call_leaves_a_new_job(background, callers, patient):
     twin = schedule("echo", {"n": 1}, dedupe_key="k")
     claimer, adder = callers(), callers()
     claimer.do(Job.objects.select_for_update().get)
     waiting = adder.start(schedule, "echo", {"n": 2}, dedupe_key="k")
-    wait_until(is_anyone_waiting_for_a_lock)
+    assert patient.wait(30)
     [claim] = claimer.do(background.claim)
     claimer.end(commit=True)
     assert waiting.result(30).pk != twin.pk
@@ -158,3 +173,83 @@ def test_repeated_call_finds_its_job_though_the_parent_is_gone(db):
     assert schedule("echo", idempotency_key="k", after=parent.pk) == first
     with pytest.raises(InvalidValue, match="no job"):
         schedule("echo", idempotency_key="other", after=parent.pk)
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("are_stored", [False, True])
+def test_dedupe_keys_in_opposite_orders_do_not_deadlock_and_lose_no_params(callers, are_stored):
+    for key in "ab" * are_stored:
+        schedule("echo", dedupe_key=key)
+    first, second = callers(), callers()
+    first.do(schedule, "echo", {"n": 1}, dedupe_key="a")
+    second.do(schedule, "echo", {"n": 2}, dedupe_key="b")
+
+    crossing = [
+        first.start(schedule, "echo", {"n": 3}, dedupe_key="b"),
+        second.start(schedule, "echo", {"n": 4}, dedupe_key="a"),
+    ]
+
+    assert [call.exception(10) for call in crossing] == [None, None]
+    first.end(commit=True)
+    second.end(commit=True)
+    assert sorted(job.params["n"] for job in Job.objects.all()) == [1, 2, 3, 4]
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_calls_beside_an_open_transaction_with_their_dedupe_key_share_a_second_job(
+    callers, is_stored
+):
+    if is_stored:
+        schedule("echo", dedupe_key="k")
+    held = callers().do(schedule, "echo", dedupe_key="k")
+    caller = callers()
+    caller.do(lambda: connection.cursor().execute("SET LOCAL lock_timeout = '7s'"))
+
+    jobs = [caller.do(schedule, "echo", {"n": n}, dedupe_key="k") for n in range(3)]
+
+    assert jobs[0] == jobs[1] == jobs[2] != held
+    assert (jobs[2].params, jobs[2].dedupe_key) == ({"n": 2}, "k")
+    assert caller.do(lambda: connection.cursor().execute("SHOW lock_timeout").fetchone()) == ("7s",)
+
+
+@pytest.mark.postgres
+def test_held_dedupe_key_does_not_cost_the_other_keys_of_a_call_their_merge(callers):
+    add = partial(schedule_many, "echo", dedupe_key=lambda params: params["k"])
+    [stored] = add([{"k": "stored"}])
+    callers().do(add, [{"k": "held"}])
+
+    jobs = callers().do(add, [{"k": "held"}, {"k": "stored"}, {"k": "new"}, {"k": "new"}])
+
+    assert (jobs[1], jobs[2]) == (stored, jobs[3])
+
+
+@pytest.mark.postgres
+def test_dedupe_key_that_another_commits_after_our_snapshot_adds_a_second_job(callers):
+    caller = callers()
+    isolate = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1"
+    caller.do(lambda: connection.cursor().execute(isolate))
+    unseen = schedule("echo", dedupe_key="k")
+    assert caller.do(schedule, "echo", dedupe_key="k") != unseen
+
+
+def test_dedupe_key_with_an_idempotency_key_is_refused(db, admin_client):
+    with pytest.raises(InvalidValue, match="dedupe_key cannot go with idempotency_key"):
+        schedule("echo", dedupe_key="a", idempotency_key="b")
+
+    form = {"method": "echo", "dedupe_key": "a", "idempotency_key": "b"}
+    assert "not both" in admin_client.post("/admin/task_coordinator/job/add/", form).text
+    assert not Job.objects.exists()
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("commits", [True, False])
+def test_dedupe_key_makes_one_job_if_the_other_transaction_ends_in_time(callers, patient, commits):
+    first, second = callers(), callers()
+    first.do(schedule, "echo", {"n": 1}, dedupe_key="k")
+    waiting = second.start(schedule, "echo", {"n": 2}, dedupe_key="k")
+    assert patient.wait(30)
+    first.end(commits)
+    job = waiting.result(30)
+    second.end(commit=True)
+    assert list(Job.objects.values_list("id", "params")) == [(job.pk, {"n": 2})]

@@ -1,11 +1,14 @@
 """Drives every transition in random order, and checks the guarantees after each step."""
 
+import os
+import secrets
 from collections import Counter, defaultdict
 from datetime import timedelta
 
 import hypothesis
 import pytest
 from django.db import transaction
+from hypothesis import Phase
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -16,18 +19,19 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from task_coordinator import Scheduler, registry, schedule
+from task_coordinator import Scheduler, registry, schedule, schedule_many
 from task_coordinator.exceptions import InvalidTransition
 from task_coordinator.execution import outcomes
 from task_coordinator.models import Job
 from task_coordinator.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING
 from task_coordinator.store import leases, promoter, recording
 from task_coordinator.store.claims import Outcome
-from tests.support import handler
+from tests.support import batches, handler
 
 from .driver import ALLOWED, DB, Driver
 
 HOUR = timedelta(hours=1)
+BATCH = 2
 HANDLERS = {
     "once": handler("echo", handle_timeout="tests.testapp.handlers.echo"),
     "retried": handler("echo", retries=1, backoff=HOUR, concurrency=2),
@@ -90,6 +94,19 @@ class Queue(RuleBasedStateMachine):
         if key:
             self.keys[job["method"], key] = added.pk
 
+    @precondition(lambda self: self.rows)
+    @rule(index=PICK, method=METHODS, must=st.booleans(), key=st.sampled_from([None, "a"]))
+    def fan_out(self, index, method, must, key):
+        parent = pick(self.rows, index)
+        need = {"after" if must else "after_finished": parent}
+        for job in schedule_many(method, [{}] * (BATCH + 1), serial_key=key, **need):
+            self.parents[job.pk] = {parent: must}
+
+    @rule()
+    def settle(self):
+        self.driver.promote()
+        assert promoter.look(DB).seconds_until_work > 0
+
     @rule(most=st.integers(1, 3), promotes=st.sampled_from([True, True, False]))
     def claim(self, most=3, promotes=True):
         if promotes:
@@ -128,10 +145,13 @@ class Queue(RuleBasedStateMachine):
     @precondition(lambda self: self.claims)
     @rule()
     def crash(self):
-        found = leases.held_by(DB, registry.known(), self.driver.claimant.processor, [1])
-        for claim in found:
-            outcomes.conclude(claim, Outcome("timed-out"))
-        assert len(recording.record(DB, found, revoke=True).saved) == len(self.claims)
+        processor, recovered = self.driver.claimant.processor, 0
+        while found := leases.held_by(DB, registry.known(), processor, [1]):
+            for claim in found:
+                outcomes.conclude(claim, Outcome("timed-out"))
+            assert recording.record(DB, found, revoke=True).saved == found
+            recovered += len(found)
+        assert recovered == len(self.claims)
         self.zombies, self.claims = self.zombies + self.claims, []
 
     @precondition(lambda self: self.zombies)
@@ -158,7 +178,7 @@ class Queue(RuleBasedStateMachine):
 
     @rule()
     def promote_once(self):
-        promoter.advance(DB, promoter.look(DB))
+        self.driver.promote_once()
 
     @rule(hours=st.sampled_from([1, 3]))
     def pass_time(self, hours):
@@ -252,8 +272,14 @@ class Queue(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("examples", [20, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.timeout(600)
-def test_guarantees_hold_after_every_transition(db, settings, examples):
+def test_guarantees_hold_after_every_transition(db, settings, monkeypatch, examples):
+    fresh = secrets.randbelow(10**9) if os.environ.get("CI") else 4
+    seed = int(os.environ.get("STATE_MACHINE_SEED", fresh))
+    print(f"To repeat this run, set STATE_MACHINE_SEED={seed}")
+    batches.shrink(BATCH, monkeypatch.setattr)
     settings.JOB_HANDLERS = HANDLERS
     settings.TASK_COORDINATOR = {"RETENTION": dict.fromkeys(FINAL, "2h")}
-    limits = hypothesis.settings(max_examples=examples, stateful_step_count=40)
-    run_state_machine_as_test(hypothesis.seed(4)(Queue), settings=limits)
+    # Shrinking a failure takes minutes, so it is left to the run that repeats one.
+    phases = [*Phase] if "STATE_MACHINE_SEED" in os.environ else [Phase.generate]
+    limits = hypothesis.settings(max_examples=examples, stateful_step_count=40, phases=phases)
+    run_state_machine_as_test(hypothesis.seed(seed)(Queue), settings=limits)

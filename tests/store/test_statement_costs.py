@@ -94,7 +94,7 @@ def reading(request, background):
 
 
 def step():
-    assert promoter.advance(DB, promoter.look(DB))
+    assert promoter.Promoter(DB).advance(promoter.look(DB))
 
 
 def test_one_job_costs_the_same_amid_a_backlog_of_every_kind(background, reading):
@@ -146,7 +146,7 @@ def test_batch_of_a_fan_in_costs_a_batch(reading):
     parents = load("succeeded", finished_at="now()", awaited="true")
     link(child.pk, f"{parents} + n", "waiting")
     Job.objects.filter(pk=child.pk).update(status="blocked")
-    with reading(15 * batching.ROWS, "checking dependencies"):
+    with reading(17 * batching.ROWS, "checking dependencies"):
         step()
 
 

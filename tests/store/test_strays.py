@@ -5,10 +5,9 @@ from django.db import connection
 
 from task_coordinator import schedule, schedule_many
 from task_coordinator.models import Job
-from task_coordinator.processor.pruner import Pruner
-from task_coordinator.store import strays, waiting
+from task_coordinator.store import waiting
 
-from .driver import DB, statuses
+from .driver import statuses
 
 
 def take_a_snapshot():
@@ -29,7 +28,7 @@ def test_line_moves_on_when_an_old_snapshot_takes_its_holder_away(background, ca
     caller.do(getattr(holder, action), *later)
     caller.end(commit=True)
     assert background.run() == []
-    Pruner(DB).step()
+    background.sweep()
     assert background.run() == [joiner.pk]
 
 
@@ -38,7 +37,7 @@ def test_job_that_is_deleted_in_sql_holds_up_neither_its_line_nor_its_dependants
     needy, tolerant = schedule("echo", after=holder), schedule("echo", after_finished=holder)
     driver.promote()
     waiting.erase(Job.objects.filter(pk=holder.pk))
-    assert strays.sweep(DB) == 3
+    assert driver.sweep() == 3
     driver.promote()
     assert statuses(second, third, needy, tolerant) == ["ready", "blocked", "cancelled", "ready"]
 
@@ -47,4 +46,4 @@ def test_jobs_that_wait_for_good_reason_are_left_alone(driver):
     holder, _ = schedule_many("echo", [{}] * 2, serial_key="k")
     schedule("echo", after=holder)
     driver.promote()
-    assert strays.sweep(DB) == 0
+    assert driver.sweep() == 0

@@ -24,6 +24,17 @@ InvalidTask = getattr(exceptions, "InvalidTask", None) or exceptions.InvalidTask
 task = framework.task
 
 
+REMOTE_TRACEBACK = """Traceback (most recent call last):
+  File "remote.py", line 1, in main
+OSError: first
+
+During handling of the above exception, another exception occurred:
+
+Traceback (most recent call last):
+  File "remote.py", line 3, in main
+KeyError: 'second'"""
+
+
 class Jam(Exception):
     pass
 
@@ -96,6 +107,7 @@ def throw(how):
             "plain": ValueError("No paper"),
             "bare": Jam(),
             "lines": Jam("first\nOSError: second\n  third"),
+            "quoting": Jam(f"The server said:\n{REMOTE_TRACEBACK}"),
             "long": Jam("x" * 100_000),
             "group": ExceptionGroup("several", [cause, OSError()]),
             "exit": SystemExit(3),
@@ -121,3 +133,36 @@ def listen():
     """From now on, this process records the signals in the ledger."""
     signals.task_started.connect(hear)
     signals.task_finished.connect(hear)
+
+
+@task
+def log_in(user, password, *tokens):
+    pass
+
+
+@task(takes_context=True)
+def log_in_with_context(context, user, password, *tokens):
+    pass
+
+
+class Doubling(type(add)):
+    def call(self, *args, **kwargs):
+        return 2 * super().call(*args, **kwargs)
+
+
+def doubled(value):
+    return value
+
+
+async def async_doubled(value, seconds=0):
+    try:
+        await asyncio.sleep(seconds)
+    finally:
+        record("ended")
+    return value
+
+
+doubled, async_doubled = (
+    Doubling(func=f, priority=0, backend="default", queue_name="default", run_after=None)
+    for f in (doubled, async_doubled)
+)

@@ -1,5 +1,7 @@
 """Routers, a view and handlers, for sites that are set up in other ways."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import psutil
 from django.db import connection
 from django.http import HttpResponse
@@ -64,3 +66,29 @@ def query(job):
     if job.params.get("weigh"):
         return [psutil.Process().memory_info().rss, len(connection.queries_log)]
     return None
+
+
+class NoCoordinatorHere:
+    """Refuses by the model, as many routers do, and has no opinion without one."""
+
+    def allow_migrate(self, db, app_label, model_name=None, **_):
+        return False if app_label == "task_coordinator" and model_name else None
+
+
+def write_on_a_thread(job):
+    def write():
+        Note.objects.create(job_id=job.pk)
+        connection.close()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(write).result()
+
+
+async def async_write(job):
+    await Note.objects.acreate(job_id=job.pk)
+
+
+def report_session(job):
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        return cursor.fetchone()[0]

@@ -17,7 +17,7 @@ from django.db import connection, transaction
 from django.utils import timezone, translation
 
 from task_coordinator import signals
-from task_coordinator.exceptions import Snooze
+from task_coordinator.exceptions import Abort, Snooze
 from tests.support.ledger import is_gate_open, record, recorded
 
 from . import handlers
@@ -342,3 +342,16 @@ async def async_interrupt_itself(job):
 @recorded
 async def async_system_exit(job):
     sys.exit(3)
+
+
+@recorded
+async def raise_in_a_group(job):
+    """Raises each exception named in `names` in a task of its own, two groups deep."""
+    exceptions = {"abort": Abort("No such customer"), "snooze": Snooze("1h"), "bug": OSError()}
+
+    async def throw(name):
+        raise exceptions[name]
+
+    async with asyncio.TaskGroup(), asyncio.TaskGroup() as inner:
+        for name in job.params["names"]:
+            inner.create_task(throw(name))

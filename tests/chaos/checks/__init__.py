@@ -15,6 +15,7 @@ CHECKS = {
     options.serial_order: "The jobs of a serial key run in order",
     options.limits: "Limits hold across all processors",
     options.dependencies: "A job waits for the jobs that it comes after",
+    options.idleness: "Processors are idle once nothing is due",
     options.processors: "Processors ride out every fault, and exit 0 when told to stop",
 }
 

@@ -88,7 +88,10 @@ def endings(evidence, finding):
             finding.require(parents & {"failed", "timed-out"}, job, "waits for nothing")
             finding.met(1, "jobs rightly blocked by a failure")
         elif job.status == "cancelled":
-            finding.require(evidence.requests["cancel", job.id], "nobody cancelled", job)
+            causes = [job.id, *job.params.get("after", [])]
+            finding.require(
+                any(evidence.requests["cancel", pk] for pk in causes), "nobody cancelled", job
+            )
         elif job.status in ("failed", "timed-out"):
             has_used_all = job.attempt > options_of(job.method)["retries"]
             finding.require(has_used_all, job, "was given up after attempt", job.attempt)

@@ -3,10 +3,14 @@
 import re
 from itertools import pairwise
 
+from tests.support import settling
+
 from ..evidence import group
 from ..project.methods import HANDLERS, RATE
 from .finding import peak
 
+#: A short lease and a short poll make these processors busier than those with the defaults.
+IDLE_BUDGET = {name: 2 * most for name, most in settling.BUDGET.items()}
 OWN_FAULT = re.compile(r".*(has died|exited with exit code|signal \d+ \(SIG(?!KILL)).*")
 
 
@@ -50,12 +54,22 @@ def limits(evidence, finding):
 def dependencies(evidence, finding):
     started = [job for job in evidence.of("dependant") if job.runs]
     finding.examined(len(started), "dependants that started")
+    doomed = [job for job in evidence.of("dependant") if job.params.get("doomed")]
+    finding.met(len(doomed), "dependants of a cancelled job")
+    for job in doomed:
+        finding.require(job.status == "cancelled", job, "outlived its cancelled parent")
     for job in started:
         for pk in job.params.get("after") or job.params["after_finished"]:
             parent = evidence.jobs[pk]
             has_ended = parent.finished_at and parent.finished_at <= job.runs[0].claimed
             is_enough = parent.status == "succeeded" or "after" not in job.params
             finding.require(has_ended and is_enough, job, "did not wait for", parent)
+
+
+def idleness(evidence, finding):
+    for name, used in evidence.idle_cost.items():
+        finding.require(used <= IDLE_BUDGET[name], "an idle processor uses", used, name, "a second")
+    finding.examined(len(evidence.idle_cost), "measures of an idle processor's cost")
 
 
 def processors(evidence, finding):

@@ -21,6 +21,8 @@ from . import trail
 
 ROUNDS_A_SECOND = 10
 SERIAL_KEYS = 8
+#: More dependants than a tiny batch holds.
+FAN_OUT = 10
 
 
 class Batch:
@@ -38,7 +40,11 @@ class Batch:
         self.add("async", ms=200, fail=self.failures())
         parents = self.add("atomic", 2, ms=100, fail=self.failures())
         need = self.dice.choice(["after", "after_finished"])
-        self.add("dependant", options={need: parents}, **{need: [job.id for job in parents]})
+        count = FAN_OUT if chance(0.1) else 1
+        self.add("dependant", count, {need: parents}, **{need: [job.id for job in parents]})
+        if chance(0.1):
+            [parent] = self.add("long", options={"delay": "1h"})
+            self.add("dependant", FAN_OUT, {"after": parent}, after=[parent.id], doomed=True)
         due = trail.now() + self.dice.randrange(2_000_000)
         run_at = datetime.fromtimestamp(due / 1e6, UTC)
         self.add("quick", 5, {"run_at": run_at}, due=trail.microseconds(run_at))
@@ -97,6 +103,16 @@ def meddle(dice):
     if job := jobs.first():
         record(action, job)
         getattr(jobs.filter(id=job.id), action)()
+    cancel_parents()
+
+
+def cancel_parents():
+    """Those that were added only to be cancelled, with all their dependants."""
+    from task_coordinator.models import Job
+
+    for job in Job.objects.filter(method="long", status="scheduled"):
+        record("cancel", job)
+        Job.objects.filter(id=job.id).cancel()
 
 
 def main(seed, rate, jobs):
@@ -106,12 +122,13 @@ def main(seed, rate, jobs):
     record("producing")
     began, committed = time.monotonic(), 0
     for number in itertools.count():
-        if stops and committed >= jobs:
-            return
         dice, now = random.Random(f"{seed} {number}"), time.monotonic()
         # What an outage held up is made good a second's worth at a time.
         quick = min(max(int((now - began) * rate) - committed, 1), rate)
         try:
+            if stops and committed >= jobs:
+                cancel_parents()
+                return
             committed += submit(Batch(number, dice), quick)
             if dice.random() < 0.2:
                 meddle(dice)

@@ -1,6 +1,10 @@
 import os
 
+from tests.support import batches
+
 from .methods import HANDLERS, LEASE, SCHEDULES
+
+batches.shrink_as_the_environment_says()
 
 SECRET_KEY = "only-for-tests"
 USE_TZ = True
