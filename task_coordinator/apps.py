@@ -11,7 +11,9 @@ class TaskCoordinatorConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from task_coordinator import checks, masking, queues  # noqa: F401
+        from task_coordinator import checks  # noqa: F401
+        from task_coordinator.config import queues
+        from task_coordinator.values import masking
 
         logging.getLogger("task_coordinator").addFilter(masking.LogFilter())
 

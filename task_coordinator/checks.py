@@ -10,10 +10,10 @@ from django.conf import settings
 from django.core import checks
 from django.db import connections, router
 
-from task_coordinator import definitions, registry
-from task_coordinator.conf import conf
+from task_coordinator.config import definitions, registry
+from task_coordinator.config.conf import conf
+from task_coordinator.config.options import Code, Misconfigured, Mistake
 from task_coordinator.models import Job
-from task_coordinator.options import Code, Misconfigured, Mistake
 
 TAG = "task_coordinator"
 SETTINGS = ("JOB_HANDLERS", "JOB_SCHEDULES", "TASK_COORDINATOR")

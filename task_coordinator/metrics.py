@@ -14,7 +14,7 @@ from django.http import HttpRequest, HttpResponse
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 
-from task_coordinator.durations import Duration, parse_duration
+from task_coordinator.values.durations import Duration, parse_duration
 
 try:
     from prometheus_client import CollectorRegistry
@@ -66,7 +66,7 @@ class JobCollector(Collector):
         # Imported late, so that a site can register the collector before its models are loaded.
         from task_coordinator.health import problems, report, throughput
         from task_coordinator.scheduler import Scheduler
-        from task_coordinator.store import tallies
+        from task_coordinator.store.stats import tallies
 
         using = Scheduler(self._using).database
         max_wait = report.MAX_WAIT if self._max_wait is None else self._max_wait

@@ -15,14 +15,23 @@ from django.db.models import QuerySet
 from django.db.models.query import FlatValuesListIterable
 from psycopg.errors import UndefinedTable
 
-from task_coordinator import definitions, options, payloads, registry
-from task_coordinator.conf import conf, parse_alias
-from task_coordinator.durations import NO_LIMIT, Duration, parse_duration, parse_positive_duration
+from task_coordinator.config import definitions, options, registry
+from task_coordinator.config.conf import conf, parse_alias
+from task_coordinator.config.options import argument, optional
+from task_coordinator.db import clock
 from task_coordinator.exceptions import InvalidParams, InvalidValue
 from task_coordinator.models import IntervalLock, Job
-from task_coordinator.options import argument, optional
-from task_coordinator.spelling import quote, suggest
-from task_coordinator.store import adding, clock, limits, schedules
+from task_coordinator.store.cluster import limits
+from task_coordinator.store.jobs import adding
+from task_coordinator.store.schedules import editing
+from task_coordinator.values import payloads
+from task_coordinator.values.durations import (
+    NO_LIMIT,
+    Duration,
+    parse_duration,
+    parse_positive_duration,
+)
+from task_coordinator.values.spelling import quote, suggest
 
 Params: TypeAlias = dict[str, Any]
 Key: TypeAlias = str | int | UUID | Callable[[Params], str | int | UUID | None] | None
@@ -110,7 +119,7 @@ class Scheduler:
             raise ValidationError(definitions.belongs_to_settings(name))
         using = self.database
         try:
-            schedules.save(using, [definition])
+            editing.save(using, [definition])
         except DatabaseError as error:
             _explain(error)
             raise

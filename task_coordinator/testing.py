@@ -16,30 +16,26 @@ from typing import Any
 import psycopg
 from django.db import connections
 
-from task_coordinator import definitions, options, registry
-from task_coordinator.durations import Duration, parse_duration
+from task_coordinator.config import definitions, options, registry
+from task_coordinator.config.registry import Handler
+from task_coordinator.db import clock
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
-from task_coordinator.execution import attempts, outcomes
-from task_coordinator.execution.hygiene import clean_context
+from task_coordinator.execution import calling, outcomes
+from task_coordinator.execution.slot_connections import clean_context
 from task_coordinator.models import IntervalLock, Job
-from task_coordinator.processor import stops
-from task_coordinator.processor.logs import Reporter
-from task_coordinator.processor.recorder import Recorder
-from task_coordinator.registry import Handler
+from task_coordinator.processor.runtime import stop_outcomes
+from task_coordinator.processor.runtime.logs import OutcomeLog
+from task_coordinator.processor.runtime.recorder import Recorder
 from task_coordinator.scheduler import Scheduler
-from task_coordinator.spelling import quote
-from task_coordinator.store import (
-    claiming,
-    clock,
-    control,
-    leases,
-    promoter,
-    recording,
-    successes,
-    ticks,
-)
-from task_coordinator.store import schedules as stored_schedules
-from task_coordinator.store.claims import SUCCEEDED, Claim, Tether
+from task_coordinator.store.attempts import claiming, recording, successes
+from task_coordinator.store.attempts.claims import SUCCEEDED, AttemptContext, Claim
+from task_coordinator.store.cluster import leases
+from task_coordinator.store.jobs import control
+from task_coordinator.store.schedules import editing as stored_schedules
+from task_coordinator.store.schedules import ticks
+from task_coordinator.store.waiting import promoter
+from task_coordinator.values.durations import Duration, parse_duration
+from task_coordinator.values.spelling import quote
 
 __all__ = ["run_jobs", "time_out"]
 
@@ -70,7 +66,7 @@ def run_jobs(
             if (claim := agenda.next_claim()) is None:
                 break
             ran[claim.id] = claim.job
-            exception = _attempt(using, claim, claimant.tether)
+            exception = _attempt(using, claim, claimant.context)
             if exception is not None and (raise_errors or isinstance(exception, KeyboardInterrupt)):
                 raise exception
         else:
@@ -90,7 +86,7 @@ def time_out(job: Job) -> Job:
         claim = Claim.on(job, job.claim, handler, time.monotonic())  # type: ignore[arg-type]
     else:
         claim = _claim_out_of_turn(using, job, handler)
-    outcomes.conclude(claim, stops.crashed(-signal.SIGKILL))
+    outcomes.conclude(claim, stop_outcomes.crashed(-signal.SIGKILL))
     with _committing():
         _record(using, claim, revoke=True)
     job.refresh_from_db(using)
@@ -175,7 +171,7 @@ def _claimant(using: str, methods: Iterable[str]) -> Iterator[claiming.Claimant]
     profile = leases.Profile([*methods], [], 1)
     leases.renew(using, profile, _LEASE)
     try:
-        yield claiming.Claimant(profile.id, 1, Tether(lambda: False, lambda: None))
+        yield claiming.Claimant(profile.id, 1, AttemptContext(lambda: False, lambda: None))
     finally:
         if not _is_broken(connections[using]):
             leases.give_back(using, profile.id)
@@ -209,11 +205,11 @@ def _claim_out_of_turn(using: str, job: Job, handler: Handler) -> Claim:
     return claims[0]
 
 
-def _attempt(using: str, claim: Claim, tether: Tether) -> BaseException | None:
+def _attempt(using: str, claim: Claim, context: AttemptContext) -> BaseException | None:
     """Runs and records the attempt. Returns what its handler, or a hook of it, raised."""
     try:
         with _committing(), _shielding():
-            clean_context().run(attempts.run, claim, attempts.Guard())
+            clean_context().run(calling.run, claim, calling.Guard())
         exception = claim.outcome.exception
     except Exception as error:
         exception = claim.outcome.exception or error
@@ -222,15 +218,15 @@ def _attempt(using: str, claim: Claim, tether: Tether) -> BaseException | None:
         else:  # Outside a test's transaction, the hook would have raised in the handler.
             outcomes.conclude(claim, outcomes.of_exception(exception))
     with _committing():
-        if tether.progress:
-            recording.save_progress(using, tether.progress)
-            tether.progress.clear()
+        if context.progress:
+            recording.save_progress(using, context.progress)
+            context.progress.clear()
         if claim.saved is None and claim.outcome is SUCCEEDED:
             claim.saved = successes.record(connections[using], [claim])
         if claim.saved is None:
             _record(using, claim)
         elif claim.saved.total:
-            Reporter().successes([claim])
+            OutcomeLog().successes([claim])
             successes.announce_all(using, [claim])
     return exception
 

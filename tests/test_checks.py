@@ -4,8 +4,8 @@ import pytest
 from django.core import checks
 from django.db import connection
 
-from task_coordinator import registry
-from task_coordinator.conf import conf
+from task_coordinator.config import registry
+from task_coordinator.config.conf import conf
 from tests.testapp.handlers import echo
 
 ECHO = "tests.testapp.handlers.echo"

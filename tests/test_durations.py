@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from task_coordinator.durations import (
+from task_coordinator.exceptions import InvalidValue
+from task_coordinator.values.durations import (
     LONGEST,
     Rate,
     format_duration,
@@ -14,7 +15,6 @@ from task_coordinator.durations import (
     parse_rate,
     parse_size,
 )
-from task_coordinator.exceptions import InvalidValue
 
 WORDS = [*"0159.,/- \t", "10", "1e9", "s", "ms", "M", "Min", "h", "d", "w", " and ", " per ", "GiB"]
 nearly_right = st.lists(st.sampled_from(WORDS), max_size=8).map("".join)

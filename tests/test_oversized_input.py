@@ -7,8 +7,8 @@ import pytest
 from django.core.exceptions import ValidationError
 
 from task_coordinator import every, schedule
-from task_coordinator.durations import parse_rate, parse_size
 from task_coordinator.exceptions import CoordinatorError
+from task_coordinator.values.durations import parse_rate, parse_size
 
 LONG = 30_000_000
 CALLS = {

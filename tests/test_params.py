@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from task_coordinator import schedule, schedule_many
 from task_coordinator.exceptions import InvalidParams
 from task_coordinator.models import Job
-from task_coordinator.payloads import encode_params
+from task_coordinator.values.payloads import encode_params
 from tests.testapp.models import Note
 
 pytestmark = pytest.mark.django_db

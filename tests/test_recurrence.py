@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from task_coordinator.exceptions import InvalidValue
-from task_coordinator.recurrence import EPOCH, Cron, Interval, latest_tick, parse_cron
+from task_coordinator.values.recurrence import EPOCH, Cron, Interval, latest_tick, parse_cron
 
 DAY, MINUTE = timedelta(days=1), timedelta(minutes=1)
 # Changes at 01:00, at 02:00, at midnight, up to midnight, of 30 minutes, and of two hours.

@@ -17,10 +17,11 @@ from django.utils.functional import Promise
 from django.utils.http import urlencode
 
 from task_coordinator.admin import job_list
+from task_coordinator.db import clock
 from task_coordinator.health.selection import Selection
 from task_coordinator.models import Job
 from task_coordinator.scheduler import Scheduler
-from task_coordinator.store import census, clock
+from task_coordinator.store.stats import scans
 
 
 class CoordinatorAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
@@ -85,7 +86,7 @@ class CoordinatorAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         job_admin: Any = site.is_registered(Job) and site.get_model_admin(Job)
         if not (hasattr(job_admin, "summary") and job_admin.has_view_permission(request)):
             return []
-        with census.following_indexes(jobs.using):
+        with scans.following_indexes(jobs.using):
             rows = job_list.rows(jobs.using, jobs.first(count), clock.now(jobs.using))
         return [job_admin.summary(job) for job in rows]
 

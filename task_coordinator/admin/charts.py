@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 from task_coordinator.admin import display
 from task_coordinator.health.figures import Count
 from task_coordinator.health.throughput import Period
-from task_coordinator.statuses import FAILURES
+from task_coordinator.values.statuses import FAILURES
 
 FAILED = ",".join(FAILURES)
 _LABELS = 6

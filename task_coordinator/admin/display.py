@@ -12,10 +12,10 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
-from task_coordinator import masking
+from task_coordinator.db import clock
 from task_coordinator.health.figures import Count, roughly
-from task_coordinator.statuses import Status
-from task_coordinator.store import clock
+from task_coordinator.values import masking
+from task_coordinator.values.statuses import Status
 
 #: A page shows this many characters of a value.
 _SHOWN = 50_000

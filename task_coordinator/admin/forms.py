@@ -13,18 +13,19 @@ from django.utils.html import escape
 from django.utils.timezone import get_current_timezone_name
 from django.utils.translation import gettext_lazy as _
 
-from task_coordinator import definitions, options, payloads, registry
 from task_coordinator.admin.params import masked, unmasked
-from task_coordinator.conf import conf
-from task_coordinator.durations import (
+from task_coordinator.config import definitions, options, registry
+from task_coordinator.config.conf import conf
+from task_coordinator.db import clock
+from task_coordinator.exceptions import InvalidValue
+from task_coordinator.models import IntervalLock
+from task_coordinator.values import payloads
+from task_coordinator.values.durations import (
     NO_LIMIT,
     format_duration,
     parse_duration,
     parse_positive_duration,
 )
-from task_coordinator.exceptions import InvalidValue
-from task_coordinator.models import IntervalLock
-from task_coordinator.store import clock
 
 _FROM_HANDLER = _("Leave it empty for the handler's own.")
 _TIMEOUT_HELP = _("Such as 5min, or “none” for no limit. Leave it empty for the handler's own.")

@@ -19,13 +19,14 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext, ngettext_lazy
 
 from task_coordinator.admin import job_filters, job_list
+from task_coordinator.db import batching, clock
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.health.figures import Count
 from task_coordinator.health.selection import Selection
 from task_coordinator.models import Job
 from task_coordinator.models.job import JobQuerySet
-from task_coordinator.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING
-from task_coordinator.store import batching, census, clock
+from task_coordinator.store.stats import scans
+from task_coordinator.values.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING
 
 if TYPE_CHECKING:
     from task_coordinator.admin.jobs import JobAdmin
@@ -120,7 +121,7 @@ class ActionView:
 
     def _ask(self) -> HttpResponse:
         using, action = self.admin.database, self.action
-        with census.following_indexes(using):
+        with scans.following_indexes(using):
             count, matching = self.eligible.count(), self.selection.count()
             preview = job_list.rows(using, self.eligible.first(_PREVIEWED), clock.now(using))
             timed_out = self.eligible.among(("timed-out",)).count()

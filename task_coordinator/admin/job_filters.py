@@ -12,15 +12,17 @@ from django.utils import timezone
 from django.utils.dateparse import parse_datetime
 from django.utils.translation import gettext as _
 
-from task_coordinator import payloads, registry
 from task_coordinator.admin import display
-from task_coordinator.durations import parse_duration
+from task_coordinator.config import registry
+from task_coordinator.db import clock
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.health.selection import STATUSES, Selection
 from task_coordinator.models import IntervalLock
-from task_coordinator.spelling import quote, suggest
-from task_coordinator.statuses import Status
-from task_coordinator.store import census, clock
+from task_coordinator.store.stats import scans
+from task_coordinator.values import payloads
+from task_coordinator.values.durations import parse_duration
+from task_coordinator.values.spelling import quote, suggest
+from task_coordinator.values.statuses import Status
 
 FILTERS = ("status", "method", "schedule", "since", "until", "q", "after", "before", "ids")
 #: How the admin spells them elsewhere, so that links written that way work.
@@ -107,7 +109,7 @@ class Filter:
 
 
 def sidebar(using: str) -> list[Filter]:
-    stored = {method for status in STATUSES for method in census.methods(using, status)}
+    stored = {method for status in STATUSES for method in scans.methods(using, status)}
     methods = sorted({*stored, *registry.entries()}, key=str.lower)
     schedules = IntervalLock.objects.using(using).order_by("name").values_list("id", "name")
     ends = {

@@ -16,13 +16,14 @@ from django.http import HttpRequest
 from django.utils.translation import gettext as _
 
 from task_coordinator.admin import display, job_filters
+from task_coordinator.config.queues import PREFIX
+from task_coordinator.db import clock, sql
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.health.figures import Count
 from task_coordinator.health.selection import STATUSES, Selection
 from task_coordinator.models import Job
-from task_coordinator.queues import PREFIX
-from task_coordinator.statuses import FAILURES, Status
-from task_coordinator.store import census, clock, sql
+from task_coordinator.store.stats import scans
+from task_coordinator.values.statuses import FAILURES, Status
 
 #: Pages reach this far. Beyond it a filter is quicker, for the reader and for the database.
 REACH = 1000
@@ -60,7 +61,7 @@ class JobList(ChangeList):
             selection = job_filters.parse(using, request.GET)
         except InvalidValue as error:
             self.mistake, selection = str(error), Selection(using, ids=())
-        with census.following_indexes(using):
+        with scans.following_indexes(using):
             self.filter_specs = job_filters.sidebar(using)  # type: ignore[assignment]
             self.count, self.tabs = self._count(selection)
             self.paginator = Paginator(range(min(self.count.value, REACH)), self.list_per_page)

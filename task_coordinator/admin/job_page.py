@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
-from task_coordinator import masking, registry
 from task_coordinator.admin import display, job_list, params
-from task_coordinator.durations import NO_LIMIT, format_duration
+from task_coordinator.config import registry
+from task_coordinator.db import clock
 from task_coordinator.health.figures import Count, roughly
 from task_coordinator.health.reasons import reasons
 from task_coordinator.models import Attempt, Dependency, IntervalLock, Job
-from task_coordinator.store import census, clock
+from task_coordinator.store.stats import scans
+from task_coordinator.values import masking
+from task_coordinator.values.durations import NO_LIMIT, format_duration
 
 if TYPE_CHECKING:
     from task_coordinator.admin.jobs import JobAdmin
@@ -25,7 +27,7 @@ _ATTEMPTS_SHOWN, _RELATED_SHOWN = 25, 10
 def context(admin: JobAdmin, job: Job, skipped: int) -> dict[str, Any]:
     """`skipped` is how many of the latest attempts to leave out."""
     using = job.database
-    with census.following_indexes(using):
+    with scans.following_indexes(using):
         now = clock.now(using)
         why, related = reasons(job, now), _related(admin, job, now)
         [row] = job_list.rows(using, [job.pk], now) or [job]

@@ -22,8 +22,9 @@ from task_coordinator.admin.base import CoordinatorAdmin
 from task_coordinator.admin.forms import JobForm
 from task_coordinator.admin.job_actions import ACTIONS, DELETE, Action, ActionView
 from task_coordinator.admin.job_list import JobList
+from task_coordinator.db import clock
 from task_coordinator.health.figures import roughly
-from task_coordinator.store import census, clock
+from task_coordinator.store.stats import scans
 
 _FORM = [
     (None, {"fields": ["method", "params", "delay", "run_at"]}),
@@ -109,7 +110,7 @@ class JobAdmin(CoordinatorAdmin):
         self.require(request)
         if request.method == "POST":
             raise PermissionDenied
-        with census.following_indexes(self.database):
+        with scans.following_indexes(self.database):
             job = self.get_object(request, object_id)
         if job is None:
             message = gettext("There is no job %s. It may have been pruned or deleted.")

@@ -14,7 +14,6 @@ from django.utils.http import urlencode
 from django.utils.translation import gettext as _
 from django.views.decorators.http import require_POST
 
-from task_coordinator import payloads
 from task_coordinator.admin import charts, display
 from task_coordinator.admin.base import CoordinatorAdmin
 from task_coordinator.admin.charts import FAILED
@@ -24,8 +23,9 @@ from task_coordinator.health.methods import MethodHealth
 from task_coordinator.health.problems import Problem
 from task_coordinator.health.report import MAX_WAIT, Report, report
 from task_coordinator.health.selection import Selection
-from task_coordinator.statuses import FAILURES
-from task_coordinator.store import tallies
+from task_coordinator.store.stats import tallies
+from task_coordinator.values import payloads
+from task_coordinator.values.statuses import FAILURES
 
 _PROBLEMS_SHOWN, _FAILURES_SHOWN = 6, 5
 

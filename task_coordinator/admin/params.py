@@ -5,7 +5,8 @@ from __future__ import annotations
 from itertools import chain, repeat
 from typing import Any
 
-from task_coordinator import masking, queues, registry
+from task_coordinator.config import queues, registry
+from task_coordinator.values import masking
 
 _MISSING = object()
 

@@ -10,8 +10,9 @@ from django.utils.translation import gettext as _
 
 from task_coordinator.admin import display
 from task_coordinator.admin.base import CoordinatorAdmin
+from task_coordinator.db import clock
 from task_coordinator.health.processors import processors
-from task_coordinator.store import census, clock
+from task_coordinator.store.stats import scans
 
 _METHODS_SHOWN = 8
 
@@ -22,7 +23,7 @@ class ProcessorAdmin(CoordinatorAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         self.require(request)
-        with census.following_indexes(self.database):
+        with scans.following_indexes(self.database):
             found, now = processors(self.database), clock.now(self.database)
         jobs, rows = self.url("job_changelist"), []
         for processor in found:

@@ -15,17 +15,17 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_POST
 
-from task_coordinator import definitions
 from task_coordinator.admin import display, params
 from task_coordinator.admin.base import CoordinatorAdmin
 from task_coordinator.admin.forms import ScheduleForm
-from task_coordinator.durations import format_duration
+from task_coordinator.config import definitions
+from task_coordinator.db import clock
 from task_coordinator.exceptions import CoordinatorError
 from task_coordinator.health import schedules
 from task_coordinator.health.figures import Count
 from task_coordinator.health.selection import Selection
 from task_coordinator.models import IntervalLock
-from task_coordinator.store import clock
+from task_coordinator.values.durations import format_duration
 
 _TICKS_SHOWN, _RUNS_SHOWN = 5, 10
 

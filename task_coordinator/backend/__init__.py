@@ -14,7 +14,6 @@ from django.apps import apps
 from django.core import checks
 
 import task_coordinator
-from task_coordinator import definitions, options, queues, registry
 from task_coordinator.backend import calls, framework, results
 from task_coordinator.backend.announcing import relay
 from task_coordinator.backend.framework import (
@@ -23,10 +22,11 @@ from task_coordinator.backend.framework import (
     Task,
     TaskResult,
 )
+from task_coordinator.config import definitions, options, queues, registry
+from task_coordinator.config.options import Code, Misconfigured
 from task_coordinator.exceptions import InvalidValue
-from task_coordinator.options import Code, Misconfigured
-from task_coordinator.spelling import quote
 from task_coordinator.store import tables
+from task_coordinator.values.spelling import quote
 
 if TYPE_CHECKING:
     from task_coordinator.scheduler import Scheduler

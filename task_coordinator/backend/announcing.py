@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from django.core.signals import setting_changed
 
-from task_coordinator import queues, registry
 from task_coordinator.backend import calls, framework, results
 from task_coordinator.backend.framework import InvalidTask
-from task_coordinator.processor.threads import is_processor_thread
+from task_coordinator.config import queues, registry
+from task_coordinator.processor.runtime.threads import is_processor_thread
 from task_coordinator.signals import job_finished
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 from django.utils.module_loading import import_string
 
-from task_coordinator import queues, registry
 from task_coordinator.backend.framework import InvalidTask, Task, is_task, normalize_json
-from task_coordinator.spelling import quote
+from task_coordinator.config import queues, registry
+from task_coordinator.values.spelling import quote
 
 if TYPE_CHECKING:
     from task_coordinator.models import Job

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from task_coordinator.backend import framework
 from task_coordinator.backend.calls import Call
 from task_coordinator.backend.framework import TaskResult
-from task_coordinator.statuses import UNSUCCESSFUL, WAITING
+from task_coordinator.values.statuses import UNSUCCESSFUL, WAITING
 
 if TYPE_CHECKING:
     from task_coordinator.models import Attempt, Job

@@ -12,7 +12,7 @@ from asgiref.sync import sync_to_async
 from task_coordinator.backend import announcing, calls, framework, results
 from task_coordinator.backend.framework import normalize_json
 from task_coordinator.execution import outcomes
-from task_coordinator.store.claims import Outcome
+from task_coordinator.store.attempts.claims import Outcome
 
 if TYPE_CHECKING:
     from task_coordinator.models import Job

@@ -3,12 +3,12 @@
 import traceback
 from dataclasses import replace
 
-from task_coordinator import payloads
-from task_coordinator.conf import conf
-from task_coordinator.durations import parse_duration
+from task_coordinator.config.conf import conf
 from task_coordinator.exceptions import Abort, InvalidValue, Snooze
-from task_coordinator.statuses import FAILURES
-from task_coordinator.store.claims import SUCCEEDED, Claim, Outcome
+from task_coordinator.store.attempts.claims import SUCCEEDED, Claim, Outcome
+from task_coordinator.values import payloads
+from task_coordinator.values.durations import parse_duration
+from task_coordinator.values.statuses import FAILURES
 
 _REPORTED_FAILURE = 'The handler returned "success": false.'
 

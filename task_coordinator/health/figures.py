@@ -8,7 +8,7 @@ from datetime import timedelta
 
 from django.utils.formats import number_format
 
-from task_coordinator.durations import format_duration
+from task_coordinator.values.durations import format_duration
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from task_coordinator import registry
+from task_coordinator.config import registry
 from task_coordinator.health.figures import Count
 from task_coordinator.health.processors import ProcessorHealth
 from task_coordinator.health.throughput import Throughput
 from task_coordinator.models import Pause
-from task_coordinator.statuses import FAILURES
-from task_coordinator.store import census, tallies
+from task_coordinator.store.stats import scans, tallies
+from task_coordinator.values.statuses import FAILURES
 
 #: For each status that is counted, how many jobs are read. The methods share them.
 BUDGETS = {
@@ -63,16 +63,16 @@ class MethodHealth:
 def methods(
     using: str, now: datetime, processors: list[ProcessorHealth], throughput: Throughput
 ) -> list[MethodHealth]:
-    scans = {s: census.Scan(using, s, census.methods(using, s)) for s in (*BUDGETS, "succeeded")}
-    counts = {status: _count(scans[status], budget) for status, budget in BUDGETS.items()}
+    by_status = {s: scans.Scan(using, s, scans.methods(using, s)) for s in (*BUDGETS, "succeeded")}
+    counts = {status: _count(by_status[status], budget) for status, budget in BUDGETS.items()}
     hour = tallies.window_start(tallies.MINUTE, now)
-    failures = [_count(replace(scans[s], since=hour), BUDGETS[s]) for s in FAILURES]
-    run_times = _run_times(replace(scans["succeeded"], since=now - timedelta(days=1)))
+    failures = [_count(replace(by_status[s], since=hour), BUDGETS[s]) for s in FAILURES]
+    run_times = _run_times(replace(by_status["succeeded"], since=now - timedelta(days=1)))
     paused = set(Pause.objects.using(using).values_list("method", flat=True))
     served = [set(processor.lease.methods) for processor in processors if processor.is_live]
 
-    due_since = census.ready_since(using)
-    late = census.overdue(using, now, _OVERDUE)
+    due_since = scans.ready_since(using)
+    late = scans.overdue(using, now, _OVERDUE)
     is_capped = sum(count for count, _ in late.values()) >= _OVERDUE
     for name, (_, since) in late.items():
         due_since[name] = min(since, due_since.get(name, since))
@@ -96,7 +96,7 @@ def methods(
     ]
 
 
-def _count(scan: census.Scan, budget: int) -> dict[str, Count]:
+def _count(scan: scans.Scan, budget: int) -> dict[str, Count]:
     """Small backlogs are counted first, and the large ones share the whole budget."""
     counts: dict[str, Count] = {}
     for share in (budget // 10, budget):
@@ -111,7 +111,7 @@ def _round_down(number: int) -> int:
     return number - number % int(10 ** (len(str(number)) - 1))
 
 
-def _run_times(scan: census.Scan) -> dict[str, list[timedelta]]:
+def _run_times(scan: scans.Scan) -> dict[str, list[timedelta]]:
     each = min(max(_RUN_TIMES // max(len(scan.methods), 1), 5), _RUN_TIMES_EACH)
     times = defaultdict(list)
     for name, time in replace(scan, each=each).run_times():

@@ -10,17 +10,19 @@ from django.db import connections
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from task_coordinator import definitions, registry
-from task_coordinator.conf import conf
+from task_coordinator.config import definitions, registry
+from task_coordinator.config.conf import conf
+from task_coordinator.db import sql
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.health import snapshots
 from task_coordinator.health.figures import Count, roughly
 from task_coordinator.health.methods import MethodHealth
 from task_coordinator.health.processors import ProcessorHealth
 from task_coordinator.models import IntervalLock
-from task_coordinator.spelling import quote
-from task_coordinator.statuses import FAILURES
-from task_coordinator.store import census, sql, tables
+from task_coordinator.store import tables
+from task_coordinator.store.stats import scans
+from task_coordinator.values.spelling import quote
+from task_coordinator.values.statuses import FAILURES
 
 KINDS = (
     "refused",
@@ -130,7 +132,7 @@ def _blocked(using: str, methods: list[MethodHealth]) -> Iterator[Problem]:
     for status in starts if blocked and failed else ():
         names = [method.name for method in methods if method.jobs[status]]
         each = max(_CHECKED // max(len(names), 1), 1000)
-        links += census.Scan(using, status, names, each=each, total=2 * _CHECKED).select(
+        links += scans.Scan(using, status, names, each=each, total=2 * _CHECKED).select(
             statement, "id"
         )
     if not links:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from task_coordinator.models import Lease
-from task_coordinator.store import census, leases
+from task_coordinator.store.cluster import leases
+from task_coordinator.store.stats import scans
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class ProcessorHealth:
 
 def processors(using: str) -> list[ProcessorHealth]:
     live = set(leases.live(using).values_list("id", flat=True))
-    scan = census.Scan(using, "running", census.methods(using, "running"), total=100_000)
+    scan = scans.Scan(using, "running", scans.methods(using, "running"), total=100_000)
     running = dict(scan.select("SELECT processor, count(*) FROM {} GROUP BY 1", "processor"))
     return [
         ProcessorHealth(lease, lease.id in live, running.get(lease.id, 0))

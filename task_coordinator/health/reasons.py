@@ -9,13 +9,14 @@ from datetime import datetime
 from django.db.models import OuterRef, Subquery
 from django.utils.translation import gettext as _
 
-from task_coordinator import registry
+from task_coordinator.config import registry
+from task_coordinator.db import clock
 from task_coordinator.health.figures import roughly
 from task_coordinator.health.processors import ProcessorHealth, processors
 from task_coordinator.models import Dependency, Job, Pause
-from task_coordinator.spelling import quote
-from task_coordinator.statuses import FAILURES
-from task_coordinator.store import census, clock
+from task_coordinator.store.stats import scans
+from task_coordinator.values.spelling import quote
+from task_coordinator.values.statuses import FAILURES
 
 _DEPENDENCIES_NAMED = 5
 
@@ -85,7 +86,7 @@ def _for_its_method(job: Job, serving: list[ProcessorHealth]) -> Iterator[Reason
 def _for_a_slot(job: Job, serving: list[ProcessorHealth]) -> Reason:
     handler = registry.declared(job.method) if job.method in registry.entries() else None
     if handler and handler.concurrency:
-        scan = census.Scan(job.database, "running", [job.method], each=handler.concurrency)
+        scan = scans.Scan(job.database, "running", [job.method], each=handler.concurrency)
         if scan.counts().get(job.method) == handler.concurrency:
             text = _("Its method is at its concurrency limit of %(limit)s.")
             return Reason(text % {"limit": handler.concurrency})

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from task_coordinator.db import clock
 from task_coordinator.health import problems
 from task_coordinator.health.methods import MethodHealth, methods
 from task_coordinator.health.processors import ProcessorHealth, processors
 from task_coordinator.health.throughput import Throughput
-from task_coordinator.store import census, clock
+from task_coordinator.store.stats import scans
 
 MAX_WAIT = timedelta(minutes=5)
 
@@ -25,7 +26,7 @@ class Report:
 
 
 def report(using: str, max_wait: timedelta = MAX_WAIT) -> Report:
-    with census.following_indexes(using):
+    with scans.following_indexes(using):
         now = clock.now(using)
         live = [processor for processor in processors(using) if processor.is_live]
         throughput = Throughput(using, now)

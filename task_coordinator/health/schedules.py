@@ -8,9 +8,9 @@ from itertools import accumulate
 from django.db.models import OuterRef, QuerySet, Subquery
 from django.utils.translation import gettext as _
 
+from task_coordinator.db import clock
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.models import IntervalLock, Job
-from task_coordinator.store import clock
 
 
 def with_last_run(schedules: QuerySet[IntervalLock]) -> QuerySet[IntervalLock]:

@@ -15,8 +15,8 @@ from django.db.models import Case, Q, QuerySet, When
 from task_coordinator.health.figures import Count
 from task_coordinator.models import Dependency, Job
 from task_coordinator.models.job import JobQuerySet
-from task_coordinator.statuses import FINAL
-from task_coordinator.store import census
+from task_coordinator.store.stats import scans
+from task_coordinator.values.statuses import FINAL
 
 #: In the order in which a list shows them.
 STATUSES = ("running", "ready", "blocked", "scheduled", *FINAL)
@@ -29,7 +29,7 @@ Lead: TypeAlias = list[tuple[Q, list[str]]]
 
 @dataclass(frozen=True)
 class Selection:
-    """Every read but `walk` belongs inside `census.following_indexes`."""
+    """Every read but `walk` belongs inside `scans.following_indexes`."""
 
     using: str
     statuses: tuple[str, ...] = STATUSES
@@ -90,7 +90,7 @@ class Selection:
 
     def walk(self, above: int, up_to: int, count: int) -> list[int]:
         """The lowest ids in a range. Unless few jobs match, this may read much of the table."""
-        with census.following_indexes(self.using):
+        with scans.following_indexes(self.using):
             if not (total := self.count()).is_capped:
                 return sorted(pk for pk in self.first(total.value) if above < pk <= up_to)[:count]
         jobs = self._matching().filter(id__gt=above, id__lte=up_to).order_by("id")
@@ -100,12 +100,12 @@ class Selection:
         return self._matching().filter(id__in=ids)
 
     @cached_property
-    def _scans(self) -> list[census.Scan]:
+    def _scans(self) -> list[scans.Scan]:
         return [
-            census.Scan(
+            scans.Scan(
                 self.using,
                 status,
-                [self.method] if self.method else census.methods(self.using, status),
+                [self.method] if self.method else scans.methods(self.using, status),
                 self.since,
                 self.until,
             )

@@ -7,7 +7,8 @@ from datetime import datetime, timedelta
 
 from django.db import connections
 
-from task_coordinator.store import census, clock
+from task_coordinator.db import clock
+from task_coordinator.store.stats import scans
 
 #: So many ended jobs leave enough dead rows to slow claims, however young the snapshot is.
 HARMFUL_JOBS = 50_000
@@ -44,7 +45,7 @@ def harmful_holder(using: str, now: datetime, max_age: timedelta) -> Holder | No
     if connections[using].vendor != "postgresql":
         return None
     busy_since = now - _BRIEF
-    for kind, name, application, began, transactions in census.query(using, _HOLDERS):
+    for kind, name, application, began, transactions in scans.query(using, _HOLDERS):
         age = began and now - clock.aware(began)
         is_harmful = transactions > HARMFUL_TRANSACTIONS if age is None else age > max_age
         if not is_harmful and began and clock.aware(began) < busy_since:
@@ -56,6 +57,6 @@ def harmful_holder(using: str, now: datetime, max_age: timedelta) -> Holder | No
 
 
 def _succeeded_since(using: str, since: datetime) -> int:
-    methods = census.methods(using, "succeeded")
-    scan = census.Scan(using, "succeeded", methods, since, total=HARMFUL_JOBS)
+    methods = scans.methods(using, "succeeded")
+    scan = scans.Scan(using, "succeeded", methods, since, total=HARMFUL_JOBS)
     return sum(scan.counts().values())

@@ -8,9 +8,10 @@ from datetime import datetime, timedelta
 
 from django.db.models import Sum
 
+from task_coordinator.db import clock
 from task_coordinator.health.figures import Count
-from task_coordinator.statuses import FAILURES
-from task_coordinator.store import census, clock, tallies
+from task_coordinator.store.stats import scans, tallies
+from task_coordinator.values.statuses import FAILURES
 
 #: The most jobs of one status that are read beyond the tallies.
 TAIL = 50_000
@@ -30,8 +31,8 @@ class Throughput:
         self._using, self._now = using, now
         self._since = max(tallies.counted_until(using), tallies.window_start(tallies.HOUR, now))
         self._tail = {
-            status: census.Scan(
-                using, status, census.methods(using, status), self._since, total=TAIL
+            status: scans.Scan(
+                using, status, scans.methods(using, status), self._since, total=TAIL
             ).counts_by_minute()
             for status in tallies.COUNTED
         }

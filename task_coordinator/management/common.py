@@ -7,9 +7,9 @@ from django.db import Error, connections
 from django.db.migrations.executor import MigrationExecutor
 
 from task_coordinator.checks import database_mistakes
+from task_coordinator.db import sessions
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.scheduler import Scheduler
-from task_coordinator.store import sessions
 
 
 def add_database_argument(parser: CommandParser) -> None:

@@ -1,7 +1,7 @@
 import django.db.models.deletion
 import django.utils.timezone
 import task_coordinator.models.fields
-import task_coordinator.payloads
+import task_coordinator.values.payloads
 from django.db import migrations, models
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 
@@ -93,7 +93,7 @@ class Migration(migrations.Migration):
                     task_coordinator.models.fields.PayloadField(
                         blank=True,
                         default=dict,
-                        encoder=task_coordinator.payloads.PayloadEncoder,
+                        encoder=task_coordinator.values.payloads.PayloadEncoder,
                         verbose_name="params",
                     ),
                 ),
@@ -187,7 +187,7 @@ class Migration(migrations.Migration):
                     task_coordinator.models.fields.PayloadField(
                         blank=True,
                         default=dict,
-                        encoder=task_coordinator.payloads.PayloadEncoder,
+                        encoder=task_coordinator.values.payloads.PayloadEncoder,
                         verbose_name="params",
                     ),
                 ),
@@ -239,7 +239,7 @@ class Migration(migrations.Migration):
                     "result",
                     task_coordinator.models.fields.PayloadField(
                         blank=True,
-                        encoder=task_coordinator.payloads.PayloadEncoder,
+                        encoder=task_coordinator.values.payloads.PayloadEncoder,
                         null=True,
                         verbose_name="result",
                     ),
@@ -252,7 +252,7 @@ class Migration(migrations.Migration):
                     "progress",
                     task_coordinator.models.fields.PayloadField(
                         blank=True,
-                        encoder=task_coordinator.payloads.PayloadEncoder,
+                        encoder=task_coordinator.values.payloads.PayloadEncoder,
                         null=True,
                         verbose_name="progress",
                     ),

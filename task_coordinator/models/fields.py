@@ -9,10 +9,10 @@ from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.query_utils import DeferredAttribute
 
-from task_coordinator.durations import parse_duration
+from task_coordinator.db import clock
 from task_coordinator.exceptions import InvalidValue
-from task_coordinator.payloads import Encoded, PayloadEncoder
-from task_coordinator.store import clock
+from task_coordinator.values.durations import parse_duration
+from task_coordinator.values.payloads import Encoded, PayloadEncoder
 
 _decode = json.JSONDecoder().raw_decode
 

@@ -12,14 +12,16 @@ from django.db.models import Q
 from django.utils.timezone import now
 from django.utils.translation import gettext_lazy as _
 
-from task_coordinator import definitions, options
-from task_coordinator.durations import NO_LIMIT
+from task_coordinator.config import definitions, options
+from task_coordinator.db import clock, sql
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.models.fields import DurationField, InstantField, PayloadField
 from task_coordinator.models.routing import Routed, alters_data, as_deleted, change_all
-from task_coordinator.recurrence import Rule
-from task_coordinator.spelling import quote
-from task_coordinator.store import clock, control, schedules, sql
+from task_coordinator.store.jobs import control
+from task_coordinator.store.schedules import editing
+from task_coordinator.values.durations import NO_LIMIT
+from task_coordinator.values.recurrence import Rule
+from task_coordinator.values.spelling import quote
 
 if TYPE_CHECKING:
     from task_coordinator.models.job import Job
@@ -34,7 +36,7 @@ _STANDING = (
 class IntervalLockQuerySet(models.QuerySet["IntervalLock"]):
     @alters_data
     def delete(self) -> tuple[int, dict[str, int]]:
-        return as_deleted(IntervalLock, change_all(self, schedules.delete))
+        return as_deleted(IntervalLock, change_all(self, editing.delete))
 
 
 class IntervalLock(Routed):
@@ -103,7 +105,7 @@ class IntervalLock(Routed):
             else:
                 untouched = [n for n, read in self._as_read.items() if vars(self).get(n) == read]
                 redefines = fields is None or not definitions.PARSERS.keys().isdisjoint(fields)
-                starts = redefines and schedules.merge(using, self, untouched)
+                starts = redefines and editing.merge(using, self, untouched)
                 if starts and fields is not None:  # As from update_or_create().
                     fields = kwargs["update_fields"] = {*fields, "next_run_at"}
             if starts:
@@ -119,7 +121,7 @@ class IntervalLock(Routed):
 
     @alters_data
     def delete(self, using: Any = None, keep_parents: bool = False) -> Any:
-        count = control.in_batches(using or self.database, [self.pk], schedules.delete)
+        count = control.in_batches(using or self.database, [self.pk], editing.delete)
         return as_deleted(IntervalLock, count)
 
     def clean_fields(self, exclude: Collection[str] | None = None) -> None:
@@ -142,17 +144,17 @@ class IntervalLock(Routed):
 
     @alters_data
     def pause(self) -> None:
-        self._edit(schedules.pause)
+        self._edit(editing.pause)
 
     @alters_data
     def resume(self) -> None:
         """It starts again at its next tick."""
-        self._edit(schedules.resume)
+        self._edit(editing.resume)
 
     @alters_data
     def run_now(self) -> Job:
         """Adds a run besides the ticks. Refused while a run is unfinished."""
-        return schedules.run_now(self.database, self.pk)
+        return editing.run_now(self.database, self.pk)
 
     @alters_data
     def skip(self, n: int = 1) -> None:
@@ -165,14 +167,14 @@ class IntervalLock(Routed):
         """Skips one tick, then `factor` times as many as last time, until a run succeeds."""
         if not isinstance(factor, int | float) or not 1 <= factor <= 1000:
             raise InvalidValue(f"factor: {quote(factor)} is not a number from 1 to 1,000.")
-        self._edit(partial(schedules.backoff, factor=factor))
+        self._edit(partial(editing.backoff, factor=factor))
 
     def _note_as_read(self, fields: Collection[str] | None = None) -> None:
         values = vars(self)
         names = values.keys() & _STANDING & {*(_STANDING if fields is None else fields)}
         self._as_read = self._as_read | {name: values[name] for name in names}
 
-    def _edit(self, change: schedules.Edit) -> None:
-        if not schedules.edit(self.database, self.pk, change):
+    def _edit(self, change: editing.Edit) -> None:
+        if not editing.edit(self.database, self.pk, change):
             raise InvalidTransition(f"The schedule {quote(self.name)} has been deleted.")
         self.refresh_from_db(self.database)

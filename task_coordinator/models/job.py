@@ -11,14 +11,18 @@ from django.db.models import F, Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from task_coordinator import options, payloads
-from task_coordinator.durations import Duration, parse_duration
+from task_coordinator.config import options
+from task_coordinator.db import clock
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.models.fields import DurationField, InstantField, PayloadField
 from task_coordinator.models.routing import Routed, alters_data, as_deleted, change_all
-from task_coordinator.statuses import FINAL, WAITING, Status, Turn
-from task_coordinator.store import claiming, clock, control, keys, transitions
-from task_coordinator.store.claims import Tether
+from task_coordinator.store import transitions
+from task_coordinator.store.attempts import claiming
+from task_coordinator.store.attempts.claims import AttemptContext
+from task_coordinator.store.jobs import control, keys
+from task_coordinator.values import payloads
+from task_coordinator.values.durations import Duration, parse_duration
+from task_coordinator.values.statuses import FINAL, WAITING, Status, Turn
 
 _TO_REVIEW = Q(turn="asking") | Q(finished_at__isnull=False) & (Q(turn="held") | Q(awaited=True))
 
@@ -125,7 +129,7 @@ class Job(Routed):
     objects = JobQuerySet.as_manager()
 
     #: On the instance that a handler is given: its worker, and the token of its claim.
-    _tether: tuple[Tether, int] | None = None
+    _context: tuple[AttemptContext, int] | None = None
     #: On the instance that a signal is sent with: what its last attempt raised.
     _exception: BaseException | None = None
 
@@ -205,11 +209,11 @@ class Job(Routed):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return {name: state[name] for name in state if name not in ("_tether", "_exception")}
+        return {name: state[name] for name in state if name not in ("_context", "_exception")}
 
     def save(self, *, update_fields: Any = None, **kwargs: Any) -> None:
         # A stale copy would put back its old status, and the job would run twice.
-        if self._tether or not (self._state.adding or update_fields is not None):
+        if self._context or not (self._state.adding or update_fields is not None):
             raise InvalidTransition(
                 f"Job {self.pk} cannot be saved, as a processor may have changed it. Use cancel(),"
                 " retry() or reschedule(); in a handler, return a result or raise Snooze."
@@ -237,21 +241,21 @@ class Job(Routed):
     @property
     def stopping(self) -> bool:
         """In a handler: whether its processor has been asked to stop."""
-        return self._tether is not None and self._tether[0].is_stopping()
+        return self._context is not None and self._context[0].is_stopping()
 
     @alters_data
     def set_progress(self, done: float, total: float | None, message: str = "") -> None:
         """In a sync or async handler. It returns at once, and the worker saves the latest."""
-        if self._tether is None:
+        if self._context is None:
             raise InvalidTransition("Only a running job's handler can set its progress.")
         for name, value in (("done", done), ("total", 0 if total is None else total)):
             if not isinstance(value, int | float) or not 0 <= value < 1e18:
                 raise InvalidValue(f"{name} must be a number of zero or more, not {value!r}.")
-        tether, token = self._tether
+        context, token = self._context
         text = payloads.storable(str(message), 500)
         self.progress = {"done": done, "total": total, "message": text}
-        tether.progress[self.pk, token] = self.progress
-        tether.on_progress()
+        context.progress[self.pk, token] = self.progress
+        context.on_progress()
 
     @alters_data
     def cancel(self) -> None:

@@ -6,8 +6,8 @@ from django.utils.translation import gettext_lazy as _
 
 from task_coordinator.models.fields import InstantField
 from task_coordinator.models.job import Job
-from task_coordinator.statuses import Need, Status
-from task_coordinator.store import claiming
+from task_coordinator.store.attempts import claiming
+from task_coordinator.values.statuses import Need, Status
 
 
 class Attempt(models.Model):

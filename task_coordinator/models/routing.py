@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 
 from django.db import models, router
 
-from task_coordinator.store import control
+from task_coordinator.store.jobs import control
 from task_coordinator.store.tables import Pinned
 
 Method = TypeVar("Method")

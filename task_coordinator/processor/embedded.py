@@ -8,17 +8,17 @@ import time
 from collections.abc import Iterable
 from typing import Self
 
-from task_coordinator import options, registry
-from task_coordinator.durations import Duration, parse_duration
-from task_coordinator.processor import stops
-from task_coordinator.processor.bell import Bell
-from task_coordinator.processor.board import GRACE, MOST_SLOTS, Board
-from task_coordinator.processor.dispatcher import Lifespan
-from task_coordinator.processor.recovery import Remains
-from task_coordinator.processor.threads import is_processor_thread, new_thread
-from task_coordinator.processor.upkeep import Post, Upkeep
-from task_coordinator.processor.worker import Worker
+from task_coordinator.config import options, registry
+from task_coordinator.processor.runtime import stop_outcomes
+from task_coordinator.processor.runtime.shared_state import GRACE, MOST_SLOTS, SharedState
+from task_coordinator.processor.runtime.threads import is_processor_thread, new_thread
+from task_coordinator.processor.runtime.waker import Waker
+from task_coordinator.processor.upkeep.recovery import WorkerExit
+from task_coordinator.processor.upkeep.upkeep import Upkeep, WorkerHandle
+from task_coordinator.processor.worker.dispatcher import WorkerLimits
+from task_coordinator.processor.worker.worker import Worker
 from task_coordinator.scheduler import Scheduler
+from task_coordinator.values.durations import Duration, parse_duration
 
 
 class Processor:
@@ -34,7 +34,7 @@ class Processor:
         self._slots = options.argument("concurrency", options.integer(1, MOST_SLOTS), concurrency)
         self._scheduler = Scheduler(using)
         self._lock = threading.Lock()
-        self._running: tuple[threading.Thread, Post] | None = None
+        self._running: tuple[threading.Thread, WorkerHandle] | None = None
 
     def __enter__(self) -> Self:
         return self.start()
@@ -51,9 +51,11 @@ class Processor:
         with self._lock:
             if not self.is_running:
                 upkeep = Upkeep(self._scheduler.database, self._handlers, self._slots)
-                post = Post(Board(bytearray(Board.size(self._slots)), self._slots), Bell())
-                thread = new_thread("watch", self._run, upkeep, post)
-                self._running = thread, post
+                handle = WorkerHandle(
+                    SharedState(bytearray(SharedState.size(self._slots)), self._slots), Waker()
+                )
+                thread = new_thread("watch", self._run, upkeep, handle)
+                self._running = thread, handle
                 thread.start()
                 atexit.register(self._stop_at_exit)
         return self
@@ -63,11 +65,11 @@ class Processor:
         limit = options.argument("timeout", options.optional(parse_duration), timeout)
         if self._running is None:
             return
-        thread, (board, bell) = self._running
+        thread, (shared, waker) = self._running
         if limit is not None:
-            board.abort_at = time.monotonic() + limit.total_seconds()
-        board.stopping = board.draining = True
-        bell.ring()
+            shared.abort_at = time.monotonic() + limit.total_seconds()
+        shared.stopping = shared.draining = True
+        waker.wake()
         # A handler or receiver that stops its own processor would wait for itself.
         if not is_processor_thread():
             thread.join()
@@ -76,22 +78,24 @@ class Processor:
     def _stop_at_exit(self) -> None:
         self.stop("5s")
 
-    def _run(self, upkeep: Upkeep, post: Post) -> None:
-        board = post.board
-        worker = Worker(upkeep.using, self._handlers, upkeep.id, 1, *post, Lifespan(), False)
-        upkeep.enlist(1, post)
+    def _run(self, upkeep: Upkeep, handle: WorkerHandle) -> None:
+        shared = handle.shared
+        worker = Worker(upkeep.using, self._handlers, upkeep.id, 1, *handle, WorkerLimits(), False)
+        upkeep.add_worker(1, handle)
         upkeep.start()
         worker.start()
         try:
             while worker.watch():
                 upkeep.watch()
-                if upkeep.has_died or board.stopping:
-                    board.stopping = board.draining = True
+                if upkeep.has_died or shared.stopping:
+                    shared.stopping = shared.draining = True
                     upkeep.wind_down()
-                if board.abort_at and time.monotonic() > board.abort_at + 2 * GRACE:
+                if shared.abort_at and time.monotonic() > shared.abort_at + 2 * GRACE:
                     break
         finally:
-            board.draining = True
+            shared.draining = True
             worker.close()
-            upkeep.bury(Remains(1, stops.PROCESSOR_LOST, board.started(), fault=board.fault))
+            upkeep.note_exit(
+                WorkerExit(1, stop_outcomes.PROCESSOR_LOST, shared.started(), fault=shared.fault)
+            )
             upkeep.stop()

@@ -13,7 +13,7 @@ import psycopg
 from django.db.backends.base.base import BaseDatabaseWrapper
 from psycopg.sql import SQL, Identifier
 
-from task_coordinator.conf import conf
+from task_coordinator.config.conf import conf
 
 logger = logging.getLogger("task_coordinator")
 

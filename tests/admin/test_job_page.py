@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from task_coordinator import Scheduler, schedule
 from task_coordinator.models import Attempt, Job
-from task_coordinator.store import promoter
+from task_coordinator.store.waiting import promoter
 from task_coordinator.testing import run_jobs, time_out
 from tests.health.rows import ago, processor
 from tests.support import handler

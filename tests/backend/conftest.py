@@ -1,6 +1,6 @@
 import pytest
 
-from task_coordinator.queues import BACKEND
+from task_coordinator.config.queues import BACKEND
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,11 @@ import django
 import pytest
 from django.core import checks
 
-from task_coordinator import registry, schedule, schedule_many
+from task_coordinator import schedule, schedule_many
 from task_coordinator.backend import TaskBackend
+from task_coordinator.config import registry
+from task_coordinator.config.queues import BACKEND
 from task_coordinator.models import Job
-from task_coordinator.queues import BACKEND
 from task_coordinator.testing import run_jobs
 from tests.backend.conftest import tasks_setting
 from tests.support import wait_until

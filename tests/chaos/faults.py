@@ -18,7 +18,7 @@ from .project.methods import LEASE
 
 SECONDS_APART = 0.85
 FURTHER_TRIES = 5
-ROLES = [None, None, "dispatcher", "heartbeat", "promoter", "caretaker", "listener"]
+ROLES = [None, None, "dispatcher", "heartbeat", "coordinator", "housekeeper", "listener"]
 _CLAIMED_BY = """SELECT job.id FROM task_coordinator_job job
     JOIN chaos_processor known ON known.id = job.processor WHERE known.pid = %s"""
 _RUNNING = f"{_CLAIMED_BY} AND status = 'running' AND method LIKE %s"

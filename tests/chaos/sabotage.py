@@ -33,17 +33,21 @@ SABOTAGES = {
     # Any attempt may record a success, whoever holds the claim.
     "fencing": Sabotage(
         [
-            ("store/successes.py", r"AND claim = (\S+) AND status \|\| '' = 'running'", ""),
-            ("store/recording.py", r" or row\.claim != claim\.token", ""),
-            ("store/recording.py", r'row\.status != "running"', "False"),
+            (
+                "store/attempts/successes.py",
+                r"AND claim = (\S+) AND status \|\| '' = 'running'",
+                "",
+            ),
+            ("store/attempts/recording.py", r" or row\.claim != claim\.token", ""),
+            ("store/attempts/recording.py", r'row\.status != "running"', "False"),
         ]
     ),
     "claim-lock": Sabotage(
-        [("store/claiming.py", _ROW_LOCK, "")],
+        [("store/attempts/claiming.py", _ROW_LOCK, "")],
         (_slow_commits("job", "NEW.status = 'running' AND NEW.method = 'plain'"),),
     ),
     "tick-uniqueness": Sabotage(
-        [("store/ticks.py", _ROW_LOCK, "")],
+        [("store/schedules/ticks.py", _ROW_LOCK, "")],
         (
             "DROP INDEX tc_job_one_per_tick",
             "DROP INDEX tc_job_one_unfinished_run",

@@ -7,11 +7,12 @@ from functools import partial
 
 import pytest
 
-from task_coordinator import Processor, registry, schedule, schedule_many
+from task_coordinator import Processor, schedule, schedule_many
+from task_coordinator.config import registry
 from task_coordinator.models import Job
-from task_coordinator.statuses import UNFINISHED
-from task_coordinator.store import recording
-from task_coordinator.store.claims import Claim, Outcome
+from task_coordinator.store.attempts import recording
+from task_coordinator.store.attempts.claims import Claim, Outcome
+from task_coordinator.values.statuses import UNFINISHED
 from tests.support import wait_for_status, wait_until
 from tests.testapp.control import entry
 from tests.testapp.models import Note

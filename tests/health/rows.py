@@ -5,7 +5,8 @@ from datetime import timedelta
 from django.utils import timezone
 
 from task_coordinator.models import Job
-from task_coordinator.store import leases, tallies
+from task_coordinator.store.cluster import leases
+from task_coordinator.store.stats import tallies
 from tests.support.factories import JobFactory
 
 

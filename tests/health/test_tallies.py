@@ -2,12 +2,13 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
+from task_coordinator.db import batching, clock
 from task_coordinator.health import throughput
 from task_coordinator.health.figures import Count
 from task_coordinator.health.report import report
 from task_coordinator.models import Job, Tally
-from task_coordinator.store import batching, clock, tallies
-from task_coordinator.store.tallies import HOUR, MINUTE
+from task_coordinator.store.stats import tallies
+from task_coordinator.store.stats.tallies import HOUR, MINUTE
 from tests.support import concurrently, wait_until
 
 from .rows import ago, ended, tally

@@ -7,9 +7,10 @@ import pytest
 from django.core.management import BaseCommand, get_commands, load_command_class
 
 import task_coordinator
-from task_coordinator import checks, conf, definitions, exceptions, registry, signals
+from task_coordinator import checks, exceptions, signals
+from task_coordinator.config import conf, definitions, registry
+from task_coordinator.config.options import Code
 from task_coordinator.models import IntervalLock, Job
-from task_coordinator.options import Code
 from task_coordinator.scheduler import JobOptions
 
 from .reader import CHECKOUT

@@ -9,7 +9,7 @@ from django.utils import timezone
 from task_coordinator import Scheduler, every
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.models import IntervalLock, Job
-from task_coordinator.recurrence import EPOCH
+from task_coordinator.values.recurrence import EPOCH
 from tests.support import concurrently
 from tests.support.factories import IntervalLockFactory, JobFactory
 

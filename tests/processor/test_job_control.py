@@ -13,8 +13,8 @@ from django.utils import timezone
 
 from task_coordinator import Processor, Scheduler, schedule, schedule_many
 from task_coordinator.models import Job, Lease
-from task_coordinator.statuses import UNFINISHED
-from task_coordinator.store import limits
+from task_coordinator.store.cluster import limits
+from task_coordinator.values.statuses import UNFINISHED
 from tests.support import concurrently, handler, holds_for, wait_for_status, wait_until
 from tests.testapp.control import entry
 

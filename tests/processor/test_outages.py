@@ -124,7 +124,7 @@ def test_work_resumes_after_sessions_have_been_read_only(site, ledger, postgres)
 
 
 @slow
-@pytest.mark.parametrize("role", ["dispatcher", "listener", "promoter", "heartbeat"])
+@pytest.mark.parametrize("role", ["dispatcher", "listener", "coordinator", "heartbeat"])
 def test_work_resumes_when_a_connection_silently_stops_answering(site, ledger, proxy, role):
     # Only the listener's test goes without polling, which would hide its silence.
     polling = "1h" if role == "listener" else "200ms"
@@ -303,17 +303,23 @@ def test_stopping_processor_waits_for_the_database_to_save_an_outcome(site, ledg
 
 
 @slow
-@pytest.mark.parametrize(("module", "role"), [("timekeeping", "promoter"), ("dispatcher",) * 2])
-def test_dead_loop_ends_the_processor_with_an_error(site, module, role):
+@pytest.mark.parametrize(
+    ("module", "chore", "role"),
+    [
+        ("upkeep.timekeeping", "Promoter", "coordinator"),
+        ("worker.dispatcher", "Dispatcher", "dispatcher"),
+    ],
+)
+def test_dead_loop_ends_the_processor_with_an_error(site, module, chore, role):
     site.write_module(
         "faulty",
         f"""
-        from task_coordinator.processor import {module}
+        from task_coordinator.processor.{module} import {chore}
 
         def handle(job):
             pass
 
-        {module}.{role.title()}.step = lambda self: 1 / 0
+        {chore}.step = lambda self: 1 / 0
         """,
     )
 

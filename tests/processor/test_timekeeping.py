@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from task_coordinator import Processor, every, schedule
 from task_coordinator.models import IntervalLock, Job
-from task_coordinator.recurrence import EPOCH
+from task_coordinator.values.recurrence import EPOCH
 from tests.support import handler, holds_for, wait_for_status, wait_until
 
 ONE_WORKER = ("--processes", "1")

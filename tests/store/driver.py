@@ -7,19 +7,14 @@ from datetime import timedelta
 import pytest
 from django.db import connections, transaction
 
-from task_coordinator import registry
+from task_coordinator.config import registry
+from task_coordinator.db import clock, sessions
 from task_coordinator.models import Job
-from task_coordinator.store import (
-    claiming,
-    clock,
-    leases,
-    promoter,
-    recording,
-    retention,
-    sessions,
-    strays,
-)
-from task_coordinator.store.claims import Outcome, Tether
+from task_coordinator.store.attempts import claiming, recording
+from task_coordinator.store.attempts.claims import AttemptContext, Outcome
+from task_coordinator.store.cluster import leases
+from task_coordinator.store.jobs import retention
+from task_coordinator.store.waiting import lost_marks, promoter
 
 DB = "default"
 #: The statuses in which each call from outside is allowed.
@@ -37,7 +32,9 @@ class Driver(contextlib.ExitStack):
         profile = leases.Profile([], [], 1)
         leases.renew(DB, profile, timedelta(days=10_000))
         self._promoter = promoter.Promoter(DB)
-        self.claimant = claiming.Claimant(profile.id, 1, Tether(lambda: False, lambda: None))
+        self.claimant = claiming.Claimant(
+            profile.id, 1, AttemptContext(lambda: False, lambda: None)
+        )
 
     def promote(self):
         """Until nothing more can be done."""
@@ -72,7 +69,7 @@ class Driver(contextlib.ExitStack):
         return [claim.id for claim in claims]
 
     def sweep(self):
-        return sum(strays.sweep(DB))
+        return sum(lost_marks.sweep(DB))
 
     def prune(self):
         return list(retention.prune(DB))

@@ -6,8 +6,10 @@ from datetime import timedelta
 import pytest
 
 from task_coordinator import every, schedule, schedule_many
+from task_coordinator.db import batching
 from task_coordinator.models import IntervalLock, Job
-from task_coordinator.store import batching, promoter, ticks, waiting
+from task_coordinator.store.schedules import ticks
+from task_coordinator.store.waiting import due, promoter
 
 from .driver import DB, ids, statuses
 
@@ -138,7 +140,7 @@ def test_one_sweep_finds_every_dependant_of_a_parent_that_was_deleted_in_sql(dri
     parent = schedule("echo")
     children = schedule_many("echo", crowd, after=parent)
     driver.promote()
-    waiting.erase(Job.objects.filter(pk=parent.pk))
+    due.erase(Job.objects.filter(pk=parent.pk))
 
     driver.sweep()
     driver.promote()

@@ -7,8 +7,8 @@ from django.db.models.signals import pre_delete
 from task_coordinator import schedule, signals
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.models import Attempt, Job
-from task_coordinator.statuses import Status
-from task_coordinator.store import recording
+from task_coordinator.store.attempts import recording
+from task_coordinator.values.statuses import Status
 from tests.support import handler, holds_for, wait_until
 from tests.support.factories import IntervalLockFactory, JobFactory
 
@@ -138,7 +138,7 @@ def test_wait_asks_after_the_processor(transactional_db):
 def test_progress_is_saved_only_for_the_attempt_that_holds_the_claim(driver):
     job = schedule("echo")
     [claim] = driver.claim()
-    reports = driver.claimant.tether.progress
+    reports = driver.claimant.context.progress
     claim.job.set_progress(1, 4, "Row\0")
     recording.save_progress(DB, reports)
     driver.end([claim], "failed")

@@ -4,9 +4,9 @@ import pytest
 from django.db.models import Count, F
 
 from task_coordinator import schedule, schedule_many
+from task_coordinator.db import batching
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.models import Dependency, Job
-from task_coordinator.store import batching
 
 from .driver import ids, statuses
 

@@ -7,12 +7,12 @@ import pytest
 from django.db import connection
 from django.utils import timezone
 
-from task_coordinator import registry
-from task_coordinator.execution import attempts
+from task_coordinator.config import registry
+from task_coordinator.execution import calling
 from task_coordinator.models import Job
-from task_coordinator.payloads import Encoded
-from task_coordinator.store import overruns, recording, successes
-from task_coordinator.store.claims import UNSTARTED, Claim, Outcome
+from task_coordinator.store.attempts import overruns, recording, successes
+from task_coordinator.store.attempts.claims import UNSTARTED, Claim, Outcome
+from task_coordinator.values.payloads import Encoded
 from tests.support import handler
 from tests.support.factories import JobFactory
 from tests.testapp.unruly import SIGNALS, hearing
@@ -96,7 +96,7 @@ def test_warning_of_an_overrun_waits_for_a_claim_that_starts(ledger):
     with hearing():
         for claim in (started, next_one):
             overruns.mark(connection, [claim])
-            attempts.run(claim, attempts.Guard())
+            calling.run(claim, calling.Guard())
 
     events = [entry.event for entry in ledger.entries() if entry.event in SIGNALS]
     assert events == ["possible_overrun", "job_started", "job_started"]

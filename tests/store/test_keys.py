@@ -10,7 +10,7 @@ from django.db import IntegrityError, connection, transaction
 from task_coordinator import schedule, schedule_many
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.models import Job
-from task_coordinator.store import keys
+from task_coordinator.store.jobs import keys
 from tests.support import concurrently, handler, wait_until
 from tests.support.factories import JobFactory
 

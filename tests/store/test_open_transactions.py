@@ -8,9 +8,9 @@ from datetime import timedelta
 import pytest
 
 from task_coordinator import schedule, schedule_many
+from task_coordinator.db import batching
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.models import Job
-from task_coordinator.store import batching
 from tests.support import handler, wait_until
 
 from .driver import ids, is_anyone_waiting_for_a_lock, statuses

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from task_coordinator import schedule, schedule_many
+from task_coordinator.db import batching
 from task_coordinator.models import Job
-from task_coordinator.store import batching
 from tests.support import batches, handler
 
 from .driver import statuses

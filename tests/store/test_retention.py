@@ -8,9 +8,10 @@ from django.db import connection, models
 from django.db.models.signals import post_delete
 
 from task_coordinator import schedule, schedule_many
+from task_coordinator.db import batching
 from task_coordinator.models import Attempt, Dependency, IntervalLock, Job
-from task_coordinator.statuses import Status
-from task_coordinator.store import batching, retention
+from task_coordinator.store.jobs import retention
+from task_coordinator.values.statuses import Status
 from tests.support import handler
 from tests.support.factories import IntervalLockFactory, JobFactory
 

@@ -19,13 +19,16 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from task_coordinator import Scheduler, registry, schedule, schedule_many
+from task_coordinator import Scheduler, schedule, schedule_many
+from task_coordinator.config import registry
 from task_coordinator.exceptions import InvalidTransition
 from task_coordinator.execution import outcomes
 from task_coordinator.models import Job
-from task_coordinator.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING
-from task_coordinator.store import leases, promoter, recording
-from task_coordinator.store.claims import Outcome
+from task_coordinator.store.attempts import recording
+from task_coordinator.store.attempts.claims import Outcome
+from task_coordinator.store.cluster import leases
+from task_coordinator.store.waiting import promoter
+from task_coordinator.values.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING
 from tests.support import batches, handler
 
 from .driver import ALLOWED, DB, Driver

@@ -9,8 +9,10 @@ import pytest
 from django.db import connections, transaction
 
 from task_coordinator import schedule, schedule_many
+from task_coordinator.db import batching
 from task_coordinator.models import Job
-from task_coordinator.store import batching, promoter, retention
+from task_coordinator.store.jobs import retention
+from task_coordinator.store.waiting import promoter
 
 from .driver import DB
 

@@ -6,10 +6,11 @@ import pytest
 from django.db import connection
 
 from task_coordinator import every
-from task_coordinator.durations import NO_LIMIT
+from task_coordinator.db import clock
 from task_coordinator.models import IntervalLock, Job
-from task_coordinator.processor.timekeeping import Ticker
-from task_coordinator.store import clock, ticks
+from task_coordinator.processor.upkeep.timekeeping import Ticker
+from task_coordinator.store.schedules import ticks
+from task_coordinator.values.durations import NO_LIMIT
 from tests.support import concurrently, handler, wait_until
 from tests.support.factories import IntervalLockFactory, JobFactory
 

@@ -3,8 +3,8 @@ from datetime import timedelta
 import pytest
 
 from task_coordinator import schedule, schedule_many
+from task_coordinator.db import batching
 from task_coordinator.models import Job
-from task_coordinator.store import batching
 from tests.support import handler
 
 from .driver import ids, statuses

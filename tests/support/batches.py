@@ -6,7 +6,7 @@ ENVIRONMENT_VARIABLE = "TEST_BATCH_SIZE"
 
 
 def shrink(size, set_attribute=setattr):
-    from task_coordinator.store import batching  # Late: the upgrade test's old code lacks it.
+    from task_coordinator.db import batching
 
     for name in [name for name in vars(batching) if name.endswith("ROWS")]:
         # A slice of the tallies is a span of time, in which a worker ends hundreds of jobs.

@@ -6,7 +6,7 @@ import factory
 from django.utils import timezone
 
 from task_coordinator.models import IntervalLock, Job
-from task_coordinator.statuses import FINAL
+from task_coordinator.values.statuses import FINAL
 
 STARTED = {"running", "succeeded", "failed", "timed-out"}
 

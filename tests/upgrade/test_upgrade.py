@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from django.db import connection
 
-from task_coordinator.queues import BACKEND
-from task_coordinator.statuses import Status
+from task_coordinator.config.queues import BACKEND
+from task_coordinator.values.statuses import Status
 from tests.support import handler, wait_until
 from tests.support.sites import IMPORT_ROOT
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from task_coordinator.durations import parse_duration
+from task_coordinator.db import clock
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.health import schedules
 from task_coordinator.health.figures import Count, roughly
@@ -15,7 +15,8 @@ from task_coordinator.health.methods import MethodHealth
 from task_coordinator.health.report import MAX_WAIT, Report, report
 from task_coordinator.management.common import add_database_argument, usable_database
 from task_coordinator.models import IntervalLock
-from task_coordinator.store import census, clock
+from task_coordinator.store.stats import scans
+from task_coordinator.values.durations import parse_duration
 
 #: The most schedules that are listed, in text and in JSON. The admin has them all.
 _LISTED, _LISTED_IN_JSON = 50, 1000
@@ -43,7 +44,7 @@ class Command(BaseCommand):
         using = usable_database(options["database"])
         state = report(using, max_wait)
         stored = IntervalLock.objects.using(using)
-        with census.following_indexes(using):
+        with scans.following_indexes(using):
             most = _LISTED_IN_JSON if options["json"] else _LISTED
             listed = list(schedules.with_last_run(stored).order_by("name")[:most])
         unlisted = stored.count() - most if len(listed) == most else 0

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connections
 
-from task_coordinator import definitions, registry
-from task_coordinator.durations import parse_duration, parse_size
+from task_coordinator.config import definitions, registry
+from task_coordinator.config.options import Misconfigured, Parser, argument, integer, optional
+from task_coordinator.config.registry import parse_patterns
 from task_coordinator.exceptions import InvalidValue, UnknownMethod
 from task_coordinator.management.common import add_database_argument, usable_database
-from task_coordinator.options import Misconfigured, Parser, argument, integer, optional
-from task_coordinator.processor import logs
-from task_coordinator.processor.board import MOST_SLOTS
-from task_coordinator.processor.child import Orders
-from task_coordinator.processor.reloader import Reloader
-from task_coordinator.processor.supervisor import Supervisor
-from task_coordinator.processor.upkeep import Upkeep
-from task_coordinator.registry import parse_patterns
-from task_coordinator.spelling import quote
+from task_coordinator.processor.runtime import logs
+from task_coordinator.processor.runtime.shared_state import MOST_SLOTS
+from task_coordinator.processor.supervisor.reloader import Reloader
+from task_coordinator.processor.supervisor.supervisor import Supervisor
+from task_coordinator.processor.supervisor.worker_main import WorkerConfig
+from task_coordinator.processor.upkeep.upkeep import Upkeep
+from task_coordinator.values.durations import parse_duration, parse_size
+from task_coordinator.values.spelling import quote
 
 
 class Flag(NamedTuple):
@@ -119,7 +119,7 @@ class Command(BaseCommand):
             raise CommandError(error) from None
         using, burst = usable_database(options["database"]), options["burst"]
         processes = options["processes"] or min(max(os.cpu_count() or 1, 2), 4)
-        orders = Orders(
+        config = WorkerConfig(
             using=using,
             methods=[method for method in handlers if method in registry.entries()],
             slots=options["concurrency"] or 1,
@@ -128,15 +128,15 @@ class Command(BaseCommand):
             verbosity=options["verbosity"],
             database_names={alias: connections.settings[alias]["NAME"] for alias in connections},
         )
-        if orders.verbosity:
+        if config.verbosity:
             self.stdout.write(
-                f"Serving {_listing(orders.methods)} with {processes} x {orders.slots} slots,"
+                f"Serving {_listing(config.methods)} with {processes} x {config.slots} slots,"
                 f" on the database {using!r} (process {os.getpid()})."
                 + (f" Schedules: {_listing([*schedules])}." if schedules else "")
             )
             self.stdout.flush()
-        upkeep = Upkeep(using, handlers, processes * orders.slots, burst, options["health_file"])
-        supervisor = Supervisor(orders, upkeep, processes, options["shutdown_timeout"], burst)
+        upkeep = Upkeep(using, handlers, processes * config.slots, burst, options["health_file"])
+        supervisor = Supervisor(config, upkeep, processes, options["shutdown_timeout"], burst)
         if failure := supervisor.run():
             raise CommandError(failure)
 

@@ -85,7 +85,7 @@ def milliseconds(call):
 
 def slowest_answers(system, jobs):
     """For each kind of page, the median time of its slowest one, from request to rendered text."""
-    from task_coordinator.store import tallies
+    from task_coordinator.store.stats import tallies
 
     # A running processor would have done this.
     for _ in tallies.catch_up("default"):

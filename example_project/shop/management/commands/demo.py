@@ -14,7 +14,7 @@ from shop.jobs import open_url
 from shop.management.services import Services
 from shop.models import Order, Product
 from task_coordinator.models import Job
-from task_coordinator.statuses import FINAL
+from task_coordinator.values.statuses import FINAL
 
 
 class Command(BaseCommand):

@@ -1,0 +1,1 @@
+"""The settings, each parsed once into frozen values."""

@@ -1,0 +1,1 @@
+"""What workers, upkeep and the supervisor all use."""

@@ -1,0 +1,68 @@
+"""Records outcomes and logs them. One that the database refuses is kept, and tried again."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from math import inf
+
+from task_coordinator.db import errors
+from task_coordinator.processor.runtime.logs import OutcomeLog
+from task_coordinator.store.attempts import recording
+from task_coordinator.store.attempts.claims import Claim
+from task_coordinator.store.attempts.recording import Recording
+
+logger = logging.getLogger("task_coordinator")
+
+_RETRY_EVERY = 1.0
+
+
+class Recorder:
+    def __init__(self, using: str, revoke: bool = False) -> None:
+        self._using, self._revoke = using, revoke
+        self.log = OutcomeLog()
+        #: By job id: the claim, and a sentence that says why its outcome is not recorded.
+        self.refused: dict[int, tuple[Claim, str]] = {}
+        self._retry_at = inf
+
+    @property
+    def fault(self) -> str:
+        if not (refused := [*self.refused.values()]):
+            return ""
+        others = f" So are those of {len(refused) - 1:,} more jobs." if len(refused) > 1 else ""
+        return refused[0][1] + others
+
+    @property
+    def seconds_until_retry(self) -> float:
+        return self._retry_at - time.monotonic() if self.refused else inf
+
+    def record(self, claims: Sequence[Claim]) -> Recording:
+        done = recording.record(self._using, claims, self._revoke)
+        self.log.outcomes(done.saved)
+        if not self._revoke:
+            self.log.lost(done.lost)
+        for claim in (*done.saved, *done.lost) if self.refused else ():
+            self.refused.pop(claim.id, None)
+        for claim, error in done.refused:
+            self._keep(claim, errors.summary(error))
+        return done
+
+    def retry_refused(self) -> Recording:
+        """Does nothing until it is time."""
+        if self.seconds_until_retry > 0:
+            return Recording()
+        began = time.monotonic()
+        done = self.record([claim for claim, _ in self.refused.values()])
+        # Many refused outcomes must not take more than a twentieth of the time.
+        self._retry_at = began + max(_RETRY_EVERY, 20 * (time.monotonic() - began))
+        return done
+
+    def _keep(self, claim: Claim, cause: str) -> None:
+        job, outcome = f"{claim.handler.method} #{claim.id}", claim.outcome.kind
+        fault = f"The outcome of {job} ({outcome}) is refused by the database: {cause}."
+        if claim.id not in self.refused:
+            logger.error("%s It is tried again until it is saved.", fault)
+        if not self.refused:
+            self._retry_at = time.monotonic() + _RETRY_EVERY
+        self.refused[claim.id] = claim, fault

@@ -1,0 +1,1 @@
+"""What a processor does besides running handlers. Each kind is a `Chore`."""

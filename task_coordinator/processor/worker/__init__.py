@@ -1,0 +1,1 @@
+"""A worker: it claims jobs, runs them in its slots, and records their outcomes."""

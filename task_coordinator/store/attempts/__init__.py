@@ -1,0 +1,1 @@
+"""What a worker does to jobs: claim them, and record how their attempts ended."""

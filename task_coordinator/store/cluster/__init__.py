@@ -1,0 +1,1 @@
+"""What holds across processors: leases, pauses and limits."""

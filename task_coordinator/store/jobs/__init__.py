@@ -1,0 +1,1 @@
+"""What callers do to jobs: add, cancel, retry, reschedule and delete them."""

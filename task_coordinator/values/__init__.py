@@ -1,0 +1,1 @@
+"""Plain values and their parsers. Nothing here uses the database."""
