@@ -24,10 +24,10 @@ demo serve: .venv-demo/.installed
 	@.venv-demo/bin/python example_project/manage.py $@ $(ARGS)
 
 bench: .venv-bench/.installed
-	.venv-bench/bin/python -m tests.benchmarks $(ARGS)
+	.venv-bench/bin/python -m tests.tools.benchmarks $(ARGS)
 
 chaos: .venv/.installed
-	.venv/bin/python -m tests.chaos $(ARGS)
+	.venv/bin/python -m tests.tools.chaos $(ARGS)
 
 .venv/.installed: EXTRA = dev
 .venv-demo/.installed: EXTRA = demo

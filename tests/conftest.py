@@ -11,7 +11,7 @@ from tests.support.postgres import Postgres
 from tests.support.proxy import Proxy
 from tests.support.sites import Site
 
-collect_ignore = ["benchmarks"]
+collect_ignore = ["tools/benchmarks"]
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -93,7 +93,7 @@ def test_task_can_be_put_on_a_schedule(settings):
     [
         {"task": f"{tasks.__name__}.undeclared"},
         {"task": f"{tasks.__name__}.gone"},
-        {"task": "tests.benchmarks.__main__.main"},
+        {"task": "tests.tools.benchmarks.__main__.main"},
         {"task": "nowhere.at_all"},
         {"task": ".relative.name"},
         {"task": ""},

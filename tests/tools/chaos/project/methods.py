@@ -8,7 +8,7 @@ RATE = 8
 
 
 def _path(name):
-    return f"tests.chaos.project.handlers.{name}"
+    return f"tests.tools.chaos.project.handlers.{name}"
 
 
 def _method(handle="work", **options):

@@ -15,7 +15,7 @@ import task_coordinator
 from .base import System, manage, python
 from .django_tasks import TasksSystem
 
-HANDLERS = "tests.benchmarks.project.handlers"
+HANDLERS = "tests.tools.benchmarks.project.handlers"
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Embedded(Ours):
     """A `Processor` inside each process, with no supervisor."""
 
     def commands(self):
-        return [python("tests.benchmarks.systems")] * self.processes
+        return [python("tests.tools.benchmarks.systems")] * self.processes
 
     def serve(self):
         django.setup()

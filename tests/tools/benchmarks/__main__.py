@@ -26,7 +26,7 @@ CHART = ROOT / "docs" / "performance.svg"
 
 
 def parse_options():
-    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.tools.benchmarks", description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="a family, a scenario or a glob (default: all)")
     add("--repeat", type=int, default=3, metavar="N", help="samples for each median (default: 3)")

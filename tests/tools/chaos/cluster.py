@@ -87,7 +87,9 @@ class Cluster(contextlib.ExitStack):
             host.wait_until_serving()
 
     def start_producer(self, *arguments):
-        producer = self.launch(self.producer_proxy, "tests.chaos.project.producer", *arguments)
+        producer = self.launch(
+            self.producer_proxy, "tests.tools.chaos.project.producer", *arguments
+        )
         producer.wait_for(lambda: self.ledger.count("producing"), PATIENCE)
         return producer
 
@@ -105,7 +107,7 @@ class Cluster(contextlib.ExitStack):
     def launch(self, via, module, *arguments):
         environment = {
             **os.environ,
-            "DJANGO_SETTINGS_MODULE": "tests.chaos.project.settings",
+            "DJANGO_SETTINGS_MODULE": "tests.tools.chaos.project.settings",
             "PYTHONPATH": os.pathsep.join([str(self.directory), str(IMPORT_ROOT)]),
             "PYTHONUNBUFFERED": "1",
             "CHAOS_PORT": str(via.port),

@@ -108,7 +108,7 @@ def slowest_answers(system, jobs):
 SITE = {
     **{name: getattr(startproject, name) for name in ("ALLOWED_HOSTS", "MIDDLEWARE", "TEMPLATES")},
     "INSTALLED_APPS": [app for app in startproject.INSTALLED_APPS if app != "tests.testapp"],
-    "ROOT_URLCONF": "tests.benchmarks.project.urls",
+    "ROOT_URLCONF": "tests.tools.benchmarks.project.urls",
     "STATIC_URL": "static/",
 }
 SYSTEM = Ours(methods=METHODS, extra_settings=SITE, prepare_table=history_and_backlog)

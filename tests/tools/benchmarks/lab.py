@@ -18,7 +18,7 @@ from tests.support.postgres import Postgres
 from .redis import Redis
 from .systems.base import query
 
-SITE = "tests.benchmarks.project"
+SITE = "tests.tools.benchmarks.project"
 
 
 class TrialError(Exception):

@@ -64,7 +64,7 @@ class System:
 
     def commands(self):
         """The command line of each process to start."""
-        return [python("tests.benchmarks.systems")] * self.processes
+        return [python("tests.tools.benchmarks.systems")] * self.processes
 
     def serve(self):
         """Run one worker process, for a system that has no command for it."""

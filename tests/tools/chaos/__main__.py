@@ -29,7 +29,7 @@ def between(least, most):
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.tools.chaos", description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=secrets.randbelow(10**6), metavar="N", help="default: random")
     add(

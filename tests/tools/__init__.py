@@ -1,0 +1,1 @@
+"""Programs that `make bench` and `make chaos` run. They use the rig in tests/support."""
