@@ -1,13 +1,17 @@
 PYTHON ?= python3
 # Most tests wait on other processes, so more workers than cores pays.
 WORKERS ?= 4
-PYTEST = .venv/bin/pytest -n $(WORKERS) --dist worksteal -m "not slow and not browser"
+PYTEST = .venv/bin/pytest -n $(WORKERS) --dist worksteal
+QUICK = not slow and not browser
+# The tests start hundreds of processes, which must not each compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint matrix demo serve bench chaos
 
 test: .venv/.installed
-	$(PYTEST) --database postgres $(ARGS)
-	$(PYTEST) --database sqlite $(ARGS)
+	.venv/bin/python -m compileall -q task_coordinator tests example_project
+	$(PYTEST) --database postgres -m "$(QUICK)" $(ARGS)
+	$(PYTEST) --database sqlite -m "$(QUICK) and (sqlite or not processes)" $(ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

@@ -10,6 +10,15 @@ class TaskCoordinatorConfig(AppConfig):
     verbose_name = _("Task coordinator")
     default_auto_field = "django.db.models.BigAutoField"
 
+    def import_models(self) -> None:
+        """Gives the models the store, before any app's ready() can use them."""
+        super().import_models()
+        from task_coordinator.models import operations
+        from task_coordinator.store.jobs import control
+        from task_coordinator.store.schedules import editing
+
+        operations.jobs, operations.schedules = control, editing
+
     def ready(self) -> None:
         from task_coordinator import checks  # noqa: F401
         from task_coordinator.config import queues

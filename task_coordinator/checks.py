@@ -1,6 +1,5 @@
 """System checks: every mistake in the settings, found by the parsers that the app itself uses."""
 
-import sqlite3
 from collections.abc import Callable, Iterator
 from difflib import get_close_matches
 from functools import partial
@@ -13,6 +12,7 @@ from django.db import connections, router
 from task_coordinator.config import definitions, registry
 from task_coordinator.config.conf import conf
 from task_coordinator.config.options import Code, Misconfigured, Mistake
+from task_coordinator.db import database
 from task_coordinator.models import Job
 
 TAG = "task_coordinator"
@@ -49,13 +49,7 @@ def check_setting_names(**_: Any) -> list[checks.CheckMessage]:
 
 def database_mistakes(alias: str) -> Iterator[Mistake]:
     connection = connections[alias]
-    if connection.vendor == "sqlite":
-        supported = sqlite3.sqlite_version_info >= (3, 35)
-    else:
-        supported = (
-            connection.vendor == "postgresql" and connection.Database.__name__ == "psycopg"  # type: ignore[attr-defined]
-        )
-    if not supported:
+    if not database(alias).is_supported:
         yield Mistake(
             Code.UNSUPPORTED_DATABASE,
             f'DATABASES["{alias}"]',

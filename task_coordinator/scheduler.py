@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, TypeAlias, TypedDict, Unpack
 from uuid import UUID
 
@@ -12,19 +12,18 @@ from asgiref.sync import sync_to_async
 from django.core.exceptions import ValidationError
 from django.db import DatabaseError, router
 from django.db.models import QuerySet
-from django.db.models.query import FlatValuesListIterable
-from psycopg.errors import UndefinedTable
 
 from task_coordinator.config import definitions, options, registry
 from task_coordinator.config.conf import conf, parse_alias
 from task_coordinator.config.options import argument, optional
-from task_coordinator.db import clock
+from task_coordinator.db import compat, errors
 from task_coordinator.exceptions import InvalidParams, InvalidValue
 from task_coordinator.models import IntervalLock, Job
-from task_coordinator.store.cluster import limits
+from task_coordinator.store.cluster import pauses
 from task_coordinator.store.jobs import adding
+from task_coordinator.store.jobs.new_jobs import KEYS, NOW, NewJobs
 from task_coordinator.store.schedules import editing
-from task_coordinator.values import payloads
+from task_coordinator.values import instants, payloads
 from task_coordinator.values.durations import (
     NO_LIMIT,
     Duration,
@@ -37,8 +36,6 @@ Params: TypeAlias = dict[str, Any]
 Key: TypeAlias = str | int | UUID | Callable[[Params], str | int | UUID | None] | None
 RunAt: TypeAlias = datetime | Callable[[Params], datetime | None] | None
 Parents: TypeAlias = Job | int | Iterable[Job | int] | None
-
-_NOW = timedelta(0)
 
 
 class JobOptions(TypedDict, total=False):
@@ -129,10 +126,10 @@ class Scheduler:
         """No processor claims a job of the method until it is resumed. Running jobs go on."""
         if method not in registry.known():
             registry.require(method)
-        limits.pause(self.database, method)
+        pauses.pause(self.database, method)
 
     def resume(self, method: str) -> None:
-        if not limits.resume(self.database, method) and method not in registry.known():
+        if not pauses.resume(self.database, method) and method not in registry.known():
             registry.require(method)
 
     def _add(
@@ -144,7 +141,7 @@ class Scheduler:
         keywords: Mapping[str, Any],
     ) -> list[Job]:
         using = self.database
-        new = adding.NewJobs(handler.method, encoded, _NOW, handler.priority, None, handler.expires)
+        new = NewJobs(handler.method, encoded, handler.priority, expires=handler.expires)
         if keywords or run_at is not None:
             _apply(new, {"run_at": run_at, **keywords}, params, using)
         try:
@@ -155,12 +152,12 @@ class Scheduler:
 
 
 def _explain(error: DatabaseError) -> None:
-    if isinstance(error.__cause__, UndefinedTable) or str(error).startswith("no such table"):
+    if errors.is_missing_table(error):
         error.add_note("The tables of task_coordinator are missing. Run: manage.py migrate")
 
 
 def _apply(
-    new: adding.NewJobs, keywords: Mapping[str, Any], params: Iterable[Params | None], using: str
+    new: NewJobs, keywords: Mapping[str, Any], params: Iterable[Params | None], using: str
 ) -> None:
     for name in keywords:
         if name != "run_at" and name not in JobOptions.__annotations__:
@@ -175,9 +172,9 @@ def _apply(
         return [parse(value(item or {})) for item in params] if callable(value) else parse(value)
 
     if keywords["run_at"] is None:
-        new.due = per_job("delay", parse_duration, _NOW)
+        new.due = per_job("delay", parse_duration, NOW)
     elif keywords.get("delay") is None:
-        new.due = per_job("run_at", clock.parse_instant, _NOW)
+        new.due = per_job("run_at", instants.parse_instant, NOW)
     else:
         raise InvalidValue("Give run_at or delay, not both.")
     if keywords.get("priority") is not None:
@@ -188,7 +185,7 @@ def _apply(
     if "expires" in keywords:
         new.expires = argument("expires", limit, keywords["expires"])
     new.idempotency_key, new.dedupe_key, new.serial_key = (
-        per_job(name, options.parse_key) for name in adding.KEYS
+        per_job(name, options.parse_key) for name in KEYS
     )
     new.parents = {
         pk: name == "after"
@@ -211,11 +208,11 @@ def _parent_ids(name: str, parents: Any, using: str) -> list[int]:
     if parents is None:
         return []
     if isinstance(parents, QuerySet) and parents.model is Job:
-        parents = parents if parents._db else parents.using(using)  # type: ignore[attr-defined]
+        parents = parents if compat.chosen_alias(parents) else parents.using(using)
         if parents.db != using:
             raise InvalidValue(f"{name}: the jobs are not in the database {quote(using)}.")
-        # One of ids is taken as it is: they may be another column's, such as original_id.
-        if parents._iterable_class is not FlatValuesListIterable:
+        # A flat list is taken as it is: its ids may be another column's, such as original_id.
+        if not compat.is_flat_list(parents):
             return list(parents.values_list("pk", flat=True))
     ids = []
     for parent in (

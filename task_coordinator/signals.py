@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.dispatch import Signal
-
-if TYPE_CHECKING:
-    from task_coordinator.models import Job
 
 __all__ = ["job_finished", "job_started", "job_timed_out", "possible_overrun"]
 
@@ -27,21 +24,21 @@ possible_overrun = Signal()
 _ESCAPING = (Exception, SystemExit)
 
 
-def send(signal: Signal, job: Job) -> None:
+def send(signal: Signal, job: object) -> None:
     try:
         _log_failures(signal.send_robust(type(job), job=job), job)
     except _ESCAPING:
         logger.exception("A signal receiver raised for %s", job)
 
 
-async def asend(signal: Signal, job: Job) -> None:
+async def asend(signal: Signal, job: object) -> None:
     try:
         _log_failures(await signal.asend_robust(type(job), job=job), job)
     except _ESCAPING:
         logger.exception("A signal receiver raised for %s", job)
 
 
-def _log_failures(responses: list[tuple[Any, Any]], job: Job) -> None:
+def _log_failures(responses: list[tuple[Any, Any]], job: object) -> None:
     for receiver, response in responses:
         if isinstance(response, Exception):
             logger.error("The signal receiver %r raised for %s", receiver, job, exc_info=response)

@@ -13,29 +13,29 @@ from itertools import count
 from math import inf
 from typing import Any
 
-import psycopg
 from django.db import connections
 
 from task_coordinator.config import definitions, options, registry
 from task_coordinator.config.registry import Handler
-from task_coordinator.db import clock
+from task_coordinator.db import clock, database, of_connection
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.execution import calling, outcomes
 from task_coordinator.execution.slot_connections import clean_context
 from task_coordinator.models import IntervalLock, Job
+from task_coordinator.models.attempt_context import AttemptContext
 from task_coordinator.processor.runtime import stop_outcomes
-from task_coordinator.processor.runtime.logs import OutcomeLog
 from task_coordinator.processor.runtime.recorder import Recorder
 from task_coordinator.scheduler import Scheduler
-from task_coordinator.store.attempts import claiming, recording, successes
-from task_coordinator.store.attempts.claims import SUCCEEDED, AttemptContext, Claim
+from task_coordinator.store.attempts import claiming, successes
+from task_coordinator.store.attempts.claims import Claim, Kind
 from task_coordinator.store.cluster import leases
 from task_coordinator.store.jobs import control
-from task_coordinator.store.schedules import editing as stored_schedules
-from task_coordinator.store.schedules import ticks
+from task_coordinator.store.schedules import editing, ticks
 from task_coordinator.store.waiting import promoter
+from task_coordinator.values import instants
 from task_coordinator.values.durations import Duration, parse_duration
 from task_coordinator.values.spelling import quote
+from task_coordinator.values.statuses import Status
 
 __all__ = ["run_jobs", "time_out"]
 
@@ -61,9 +61,9 @@ def run_jobs(
     using = Scheduler(using).database
     ran: dict[int, Job] = {}
     with _claimant(using, handlers) as claimant, ExitStack() as clock_changes:
-        agenda = _Agenda(using, handlers, claimant, horizon, schedules, clock_changes)
+        finder = _JobFinder(using, handlers, claimant, horizon, schedules, clock_changes)
         for _ in range(most):
-            if (claim := agenda.next_claim()) is None:
+            if (claim := finder.next_claim()) is None:
                 break
             ran[claim.id] = claim.job
             exception = _attempt(using, claim, claimant.context)
@@ -82,18 +82,18 @@ def time_out(job: Job) -> Job:
     using = job.database
     job.refresh_from_db(using)
     handler = registry.known().get(job.method) or registry.declared(job.method)
-    if job.status == "running":
+    if job.status == Status.RUNNING:
         claim = Claim.on(job, job.claim, handler, time.monotonic())  # type: ignore[arg-type]
     else:
         claim = _claim_out_of_turn(using, job, handler)
     outcomes.conclude(claim, stop_outcomes.crashed(-signal.SIGKILL))
     with _committing():
-        _record(using, claim, revoke=True)
+        _record(Recorder(using, revoke=True), claim)
     job.refresh_from_db(using)
     return job
 
 
-class _Agenda:
+class _JobFinder:
     """Finds the next job, and puts the clock forward whenever none is due."""
 
     def __init__(
@@ -109,8 +109,8 @@ class _Agenda:
         self._with_schedules, self._clock_changes = with_schedules, clock_changes
         self._last_turns, self._turns = dict.fromkeys(handlers, 0), count(1)
         if with_schedules:
-            stored_schedules.save(using, [*definitions.declared().values()], claimant.processor)
-        self._began = clock.now(using)
+            editing.save(using, [*definitions.declared().values()], claimant.processor)
+        self._began = database(using).now()
         self._end = until if isinstance(until, datetime) else self._began + until
         #: The seconds that it may yet skip. The time that jobs take does not count against them,
         #: so that "10min" reaches a retry with that backoff.
@@ -129,7 +129,8 @@ class _Agenda:
                 if done.claims:
                     self._last_turns[method] = next(self._turns)
                     return done.claims[0]
-                wait = min(wait, inf if done.retry_in is None else done.retry_in)
+                if done.full and done.full.retry_in is not None:
+                    wait = min(wait, done.full.retry_in)
             if not self._tick(wait):
                 if wait > self._allowance:
                     return None
@@ -141,8 +142,8 @@ class _Agenda:
             return False
         unserved = IntervalLock.objects.using(self._using).exclude(method__in=[*self._handlers])
         ignored = set(unserved.values_list("id", flat=True))
-        while (instant := ticks.next_tick(self._using, ignored)) and instant <= self._end:
-            if (wait := (instant - clock.now(self._using)).total_seconds()) > within:
+        while (instant := ticks.look(self._using, ignored).at) and instant <= self._end:
+            if (wait := (instant - database(self._using).now()).total_seconds()) > within:
                 break
             self._skip(wait)
             known = len(ignored)
@@ -162,7 +163,7 @@ class _Agenda:
 
 def _parse_until(value: object) -> timedelta | datetime:
     if isinstance(value, datetime):
-        return clock.parse_instant(value)
+        return instants.parse_instant(value)
     return timedelta(0) if value is None else parse_duration(value)
 
 
@@ -173,30 +174,30 @@ def _claimant(using: str, methods: Iterable[str]) -> Iterator[claiming.Claimant]
     try:
         yield claiming.Claimant(profile.id, 1, AttemptContext(lambda: False, lambda: None))
     finally:
-        if not _is_broken(connections[using]):
+        if not database(using).has_failed_transaction():
             leases.give_back(using, profile.id)
 
 
 def _promote(using: str) -> float:
     """Moves on every waiting job that can be. Returns the seconds until another can."""
     with _committing():
-        while (outlook := promoter.look(using)).seconds_until_work <= 0:
-            if not promoter.Promoter(using).advance(outlook):
+        while (work := promoter.look(using)).seconds_until_work <= 0:
+            if not promoter.Promoter(using).advance(work):
                 return inf
-    return outlook.seconds_until_work
+    return work.seconds_until_work
 
 
 def _claim_out_of_turn(using: str, job: Job, handler: Handler) -> Claim:
-    is_early = job.status == "ready" and clock.aware(job.run_at) > clock.now(using)
-    if job.status == "scheduled" or is_early:
+    is_early = job.status == Status.READY and instants.aware(job.run_at) > database(using).now()
+    if job.status == Status.SCHEDULED or is_early:
         job.reschedule()
     _promote(using)
     job.refresh_from_db(using)
-    if job.status != "ready":
+    if job.status != Status.READY:
         raise InvalidTransition(
             f"Job {job.pk} is {job.status}, and cannot time out: no processor would be running it."
         )
-    position = claiming.Position(-job.priority, clock.aware(job.run_at), job.pk)
+    position = claiming.Position(-job.priority, instants.aware(job.run_at), job.pk)
     unlimited = replace(handler, concurrency=None, rate_limit=None)
     with _claimant(using, [job.method]) as claimant:
         claims = claiming.claim(using, claimant, claiming.Request(unlimited, 1, 1, position)).claims
@@ -208,31 +209,28 @@ def _claim_out_of_turn(using: str, job: Job, handler: Handler) -> Claim:
 def _attempt(using: str, claim: Claim, context: AttemptContext) -> BaseException | None:
     """Runs and records the attempt. Returns what its handler, or a hook of it, raised."""
     try:
-        with _committing(), _shielding():
+        with _committing(), _savepoints():
             clean_context().run(calling.run, claim, calling.Guard())
         exception = claim.outcome.exception
     except Exception as error:
         exception = claim.outcome.exception or error
-        if claim.saved is not None:
+        if claim.committed:
             logger.exception("%s succeeded, then an on_commit hook raised", claim.job)
         else:  # Outside a test's transaction, the hook would have raised in the handler.
             outcomes.conclude(claim, outcomes.of_exception(exception))
+    recorder = Recorder(using)
     with _committing():
-        if context.progress:
-            recording.save_progress(using, context.progress)
-            context.progress.clear()
-        if claim.saved is None and claim.outcome is SUCCEEDED:
-            claim.saved = successes.record(connections[using], [claim])
-        if claim.saved is None:
-            _record(using, claim)
-        elif claim.saved.total:
-            OutcomeLog().successes([claim])
-            successes.announce_all(using, [claim])
+        recorder.save_progress(context)
+        is_success = claim.outcome.kind is Kind.SUCCEEDED
+        if claim.committed or (is_success and successes.record(using, [claim]).rows):
+            recorder.report_successes([claim])
+        else:
+            _record(recorder, claim)
     return exception
 
 
-def _record(using: str, claim: Claim, revoke: bool = False) -> None:
-    for _, refusal in Recorder(using, revoke).record([claim]).refused:
+def _record(recorder: Recorder, claim: Claim) -> None:
+    for _, refusal in recorder.record([claim]).refused:
         raise refusal
 
 
@@ -250,7 +248,7 @@ def _committing() -> Iterator[None]:
             connection, mark = pending[0]
             _, hook, is_robust = connection.run_on_commit.pop(mark)
             try:
-                with _shielding():
+                with _savepoints():
                     hook()
             except Exception:
                 if not is_robust:
@@ -262,7 +260,7 @@ def _committing() -> Iterator[None]:
 
 
 @contextmanager
-def _shielding() -> Iterator[None]:
+def _savepoints() -> Iterator[None]:
     """Keeps a database error in the block from ruining the test's transaction.
 
     atomic() would also undo the writes of a block that merely raises, and forbid durable ones.
@@ -272,15 +270,7 @@ def _shielding() -> Iterator[None]:
         yield
     finally:
         for connection, savepoint in savepoints:
-            if _is_broken(connection):
+            if of_connection(connection).has_failed_transaction():
                 connection.needs_rollback = False
                 connection.savepoint_rollback(savepoint)
             connection.savepoint_commit(savepoint)
-
-
-def _is_broken(connection: Any) -> bool:
-    raw = connection.connection
-    return bool(connection.needs_rollback) or (
-        isinstance(raw, psycopg.Connection)
-        and raw.info.transaction_status == psycopg.pq.TransactionStatus.INERROR
-    )

@@ -2,6 +2,7 @@
 
 import hypothesis
 import pytest
+from django.core.management.commands import flush
 from django.db import connections
 
 from tests.support import batches
@@ -49,6 +50,21 @@ def django_db_modify_db_settings(request, tmp_path_factory):
             connection.settings_dict["TEST"]["NAME"] = str(path)
     yield
     connections.close_all()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _keep_permissions_between_tests():
+    """Django's flush would take 50 ms to add them again, after each transactional test."""
+
+    def sql_flush(style, connection, **options):
+        tables = set(connection.introspection.django_table_names(only_existing=True))
+        tables -= {"auth_permission", "django_content_type"}
+        return connection.ops.sql_flush(style, tables, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(flush, "sql_flush", sql_flush)
+        patch.setattr(flush, "emit_post_migrate_signal", lambda *args, **kwargs: None)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,10 @@ import os
 
 import django
 
-from tests.support import batches
+if size := os.environ.get("TEST_BATCH_SIZE"):
+    from tests.support import batches
 
-batches.shrink_as_the_environment_says()
+    batches.shrink(int(size))
 
 SECRET_KEY = "only-for-tests"
 ALLOWED_HOSTS = ["127.0.0.1", "localhost"]

@@ -2,7 +2,8 @@ from datetime import timedelta
 
 import pytest
 from django.core import checks
-from django.db import connection
+from django.db import connections
+from django.db.utils import load_backend
 
 from task_coordinator.config import registry
 from task_coordinator.config.conf import conf
@@ -111,7 +112,8 @@ def test_all_mistakes_are_reported_at_once(settings):
 
 
 def test_other_databases_are_refused(monkeypatch):
-    monkeypatch.setattr(connection, "vendor", "mysql")
+    other = load_backend("django.db.backends.dummy").DatabaseWrapper({})
+    monkeypatch.setattr(connections._connections, "default", other)
     [only] = found()
     assert only.startswith('E008 DATABASES["default"]')
 

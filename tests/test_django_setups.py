@@ -349,3 +349,17 @@ def test_api_says_so_if_the_app_is_not_installed(site):
     script = site.python("from task_coordinator import schedule", settings={"INSTALLED_APPS": []})
     script.wait()
     assert 'Add "task_coordinator" to INSTALLED_APPS' in script.output
+
+
+@pytest.mark.sqlite
+def test_sqlite_works_on_a_host_without_libpq(site):
+    site.write_module("psycopg", "raise ImportError('no pq wrapper available')")
+    site.write_module("plain", "def handle(job):\n    return 7")
+    site.configure(JOB_HANDLERS={"plain": "plain.handle"})
+    script = site.python("import task_coordinator.testing\ntask_coordinator.schedule('plain')")
+    assert script.wait() == 0
+
+    site.burst("--processes", "1")
+
+    assert Job.objects.get().result == 7
+    assert site.manage("jobstatus").returncode == 0

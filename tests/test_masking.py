@@ -25,6 +25,13 @@ TEXTS = [
     "shown\nCookie: a=1; session=s3cret",
     "shown {'Authorization': 'Token s3cret', 'n': 1}",
     '{"password": "s3cret and \\" s3cret", "shown": 1}',
+    "shown X-Request-Id: 7, Authorization: Basic s3cret",
+    "shown X-Api-Key:s3cret",
+    "shown Api-Key: s3cret",
+    """shown {'body': '{"password": "s3cret"}'}""",
+    "shown [('Authorization', 'Basic s3cret')]",
+    "shown PGPASSWORD=s3cret db_password='a s3cret'",
+    "shown bearer s3cret",
     "shown: host=db password=s3cret user=ann",
 ]
 
@@ -84,7 +91,10 @@ def test_progress_message_is_masked(admin_client):
     assert "s3cret" not in page and "shown" in page
 
 
-@pytest.mark.parametrize("unit", ["a", "a:", "://", "://a:", "'key': '", "key=", "Bearer ", '"a'])
+@pytest.mark.parametrize(
+    "unit",
+    ["a", "a:", "://", "://a:", "'key': '", "key=", "Bearer ", "bearer ", "a-", "('key', '", '"a'],
+)
 def test_masking_takes_time_in_proportion_to_the_text(admin_client, unit):
     job = JobFactory(params={"text": unit * (500_000 // len(unit))})
     began = time.process_time()

@@ -15,13 +15,13 @@ from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils.functional import Promise
 from django.utils.http import urlencode
+from django.utils.safestring import SafeString
 
 from task_coordinator.admin import job_list
-from task_coordinator.db import clock
+from task_coordinator.db import database
 from task_coordinator.health.selection import Selection
 from task_coordinator.models import Job
 from task_coordinator.scheduler import Scheduler
-from task_coordinator.store.stats import scans
 
 
 class CoordinatorAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
@@ -80,14 +80,18 @@ class CoordinatorAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         query = {key: value for key, value in query.items() if value not in (None, "")}
         return f"{address}?{urlencode(query)}" if query else address
 
+    def summary(self, job: Any) -> dict[str, SafeString]:
+        """One line about a job from `job_list.rows`. Only the admin of jobs can write one."""
+        raise NotImplementedError
+
     def summaries(self, request: HttpRequest, jobs: Selection, count: int) -> list[Any]:
         """A line for each of the first jobs, if the user may see jobs on this site."""
         site = self.admin_site
         job_admin: Any = site.is_registered(Job) and site.get_model_admin(Job)
         if not (hasattr(job_admin, "summary") and job_admin.has_view_permission(request)):
             return []
-        with scans.following_indexes(jobs.using):
-            rows = job_list.rows(jobs.using, jobs.first(count), clock.now(jobs.using))
+        with database(jobs.using).following_indexes():
+            rows = job_list.rows(jobs.using, jobs.first(count), database(jobs.using).now())
         return [job_admin.summary(job) for job in rows]
 
     def page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:

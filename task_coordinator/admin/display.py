@@ -12,9 +12,8 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
-from task_coordinator.db import clock
 from task_coordinator.health.figures import Count, roughly
-from task_coordinator.values import masking
+from task_coordinator.values import instants, masking
 from task_coordinator.values.statuses import Status
 
 #: A page shows this many characters of a value.
@@ -44,7 +43,7 @@ def number(count: Count, url: str, is_bad: bool = False) -> SafeString:
 
 def local(instant: datetime) -> datetime:
     zone = timezone.get_current_timezone() if settings.USE_TZ else timezone.get_default_timezone()
-    return clock.aware(instant).astimezone(zone)
+    return instants.aware(instant).astimezone(zone)
 
 
 def exactly(instant: datetime) -> str:
@@ -64,11 +63,11 @@ def to_the_minute(instant: datetime) -> str:
 def relative(instant: datetime | None, now: datetime) -> SafeString:
     if instant is None:
         return NOTHING
-    ahead = clock.aware(instant) - now
+    ahead = instants.aware(instant) - now
     words = _("in %(time)s") if ahead.total_seconds() > 0 else _("%(time)s ago")
     return format_html(
         '<time datetime="{}" title="{}">{}</time>',
-        clock.aware(instant).isoformat(),
+        instants.aware(instant).isoformat(),
         exactly(instant),
         words % {"time": roughly(abs(ahead))},
     )

@@ -16,10 +16,9 @@ from django.utils.translation import gettext_lazy as _
 from task_coordinator.admin.params import masked, unmasked
 from task_coordinator.config import definitions, options, registry
 from task_coordinator.config.conf import conf
-from task_coordinator.db import clock
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.models import IntervalLock
-from task_coordinator.values import payloads
+from task_coordinator.values import instants, payloads
 from task_coordinator.values.durations import (
     NO_LIMIT,
     format_duration,
@@ -135,7 +134,7 @@ class JobForm(forms.Form):
         run_at = self.cleaned_data["run_at"]
         if run_at and self.cleaned_data.get("delay") is not None:
             raise forms.ValidationError(_("Give a delay or a time, not both."))
-        return run_at and _checked(clock.parse_instant, run_at)
+        return run_at and _checked(instants.parse_instant, run_at)
 
     def clean_dedupe_key(self) -> Any:
         key = self.cleaned_data["dedupe_key"]

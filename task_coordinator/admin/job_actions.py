@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.contrib import messages
 from django.contrib.admin.models import CHANGE, DELETION
@@ -19,17 +19,14 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext, ngettext_lazy
 
 from task_coordinator.admin import job_filters, job_list
-from task_coordinator.db import batching, clock
+from task_coordinator.admin.base import CoordinatorAdmin
+from task_coordinator.db import batching, database
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.health.figures import Count
 from task_coordinator.health.selection import Selection
 from task_coordinator.models import Job
 from task_coordinator.models.job import JobQuerySet
-from task_coordinator.store.stats import scans
-from task_coordinator.values.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING
-
-if TYPE_CHECKING:
-    from task_coordinator.admin.jobs import JobAdmin
+from task_coordinator.values.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING, Status
 
 #: After so many seconds a request answers, and the next one takes the work on.
 PATIENCE = 5.0
@@ -67,7 +64,7 @@ RETRY = Action(
 RUN = Action(
     "run",
     gettext_lazy("Run now"),
-    ("scheduled",),
+    (Status.SCHEDULED,),
     JobQuerySet.reschedule,
     ngettext_lazy("Run %(count)s job now?", "Run %(count)s jobs now?", "number"),
     gettext_lazy("Each becomes due now. Pauses, limits and serial keys still hold."),
@@ -103,7 +100,9 @@ ACTIONS = {action.name: action for action in (RETRY, RUN, CANCEL, DELETE)}
 class ActionView:
     """One action on the jobs that `query` selects."""
 
-    def __init__(self, admin: JobAdmin, request: HttpRequest, action: Action, query: QueryDict):
+    def __init__(
+        self, admin: CoordinatorAdmin, request: HttpRequest, action: Action, query: QueryDict
+    ):
         admin.require(request, action.permission)
         self.admin, self.request, self.action, self.query = admin, request, action, query
         self.jobs = Job.objects.using(admin.database)
@@ -121,10 +120,10 @@ class ActionView:
 
     def _ask(self) -> HttpResponse:
         using, action = self.admin.database, self.action
-        with scans.following_indexes(using):
+        with database(using).following_indexes():
             count, matching = self.eligible.count(), self.selection.count()
-            preview = job_list.rows(using, self.eligible.first(_PREVIEWED), clock.now(using))
-            timed_out = self.eligible.among(("timed-out",)).count()
+            preview = job_list.rows(using, self.eligible.first(_PREVIEWED), database(using).now())
+            timed_out = self.eligible.among((Status.TIMED_OUT,)).count()
             newest = self.jobs.order_by("-id").values_list("id", flat=True).first()
         if not count:
             self._tell(self._why_none(), messages.WARNING)

@@ -14,12 +14,12 @@ from django.utils.translation import gettext as _
 
 from task_coordinator.admin import display
 from task_coordinator.config import registry
-from task_coordinator.db import clock
+from task_coordinator.db import database
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.health.selection import STATUSES, Selection
 from task_coordinator.models import IntervalLock
 from task_coordinator.store.stats import scans
-from task_coordinator.values import payloads
+from task_coordinator.values import instants, payloads
 from task_coordinator.values.durations import parse_duration
 from task_coordinator.values.spelling import quote, suggest
 from task_coordinator.values.statuses import Status
@@ -145,9 +145,9 @@ def _instant(using: str, text: str) -> datetime:
     """A time, or a duration before now."""
     try:
         if (instant := parse_datetime(text)) is None:
-            return clock.now(using) - parse_duration(text)
+            return database(using).now() - parse_duration(text)
         is_naive = timezone.is_naive(instant)
-        return clock.parse_instant(timezone.make_aware(instant) if is_naive else instant)
+        return instants.parse_instant(timezone.make_aware(instant) if is_naive else instant)
     except ValueError:
         raise InvalidValue(
             f'{quote(text)} is neither a time, such as "2030-01-31 14:00", nor a duration, such as'

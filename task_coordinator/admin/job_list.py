@@ -9,7 +9,6 @@ from typing import Any
 
 from django.contrib.admin.views.main import ChangeList
 from django.core.paginator import Paginator
-from django.db import connections
 from django.db.models import Func, IntegerField, QuerySet
 from django.db.models.fields.json import KT
 from django.http import HttpRequest
@@ -17,12 +16,11 @@ from django.utils.translation import gettext as _
 
 from task_coordinator.admin import display, job_filters
 from task_coordinator.config.queues import PREFIX
-from task_coordinator.db import clock, sql
+from task_coordinator.db import database
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.health.figures import Count
 from task_coordinator.health.selection import STATUSES, Selection
 from task_coordinator.models import Job
-from task_coordinator.store.stats import scans
 from task_coordinator.values.statuses import FAILURES, Status
 
 #: Pages reach this far. Beyond it a filter is quicker, for the reader and for the database.
@@ -36,9 +34,7 @@ def rows(using: str, ids: Sequence[int], now: datetime) -> list[Job]:
     """The jobs in that order, with `task`, `gist` and `now`, and with no large column loaded."""
     jobs = Job.objects.using(using)
     found = jobs.only(*_SHOWN, *_TIMES).in_bulk(ids)
-    size = Func(
-        "params", function=sql.dialect(connections[using]).size, output_field=IntegerField()
-    )
+    size = Func("params", function=database(using).size_function, output_field=IntegerField())
     tasks = jobs.filter(id__in=[pk for pk in found if found[pk].method.startswith(PREFIX)])
     tasks = tasks.alias(size=size).filter(size__lt=_SMALL_PARAMS)
     names = dict(tasks.values_list("id", KT("params__task")))
@@ -61,13 +57,13 @@ class JobList(ChangeList):
             selection = job_filters.parse(using, request.GET)
         except InvalidValue as error:
             self.mistake, selection = str(error), Selection(using, ids=())
-        with scans.following_indexes(using):
+        with database(using).following_indexes():
             self.filter_specs = job_filters.sidebar(using)  # type: ignore[assignment]
             self.count, self.tabs = self._count(selection)
             self.paginator = Paginator(range(min(self.count.value, REACH)), self.list_per_page)
             page = self.paginator.get_page(self.page_num)
             ids = selection.first(page.end_index())[page.start_index() - 1 :] if self.count else []
-            self.result_list = rows(using, ids, clock.now(using))
+            self.result_list = rows(using, ids, database(using).now())
         described = {} if self.mistake else job_filters.describe(selection)
         self.chips = [
             (words, self.get_query_string({name: None}))

@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
 from task_coordinator.admin import display, job_list, params
+from task_coordinator.admin.base import CoordinatorAdmin
 from task_coordinator.config import registry
-from task_coordinator.db import clock
+from task_coordinator.db import database
 from task_coordinator.health.figures import Count, roughly
 from task_coordinator.health.reasons import reasons
 from task_coordinator.models import Attempt, Dependency, IntervalLock, Job
-from task_coordinator.store.stats import scans
-from task_coordinator.values import masking
+from task_coordinator.values import instants, masking
 from task_coordinator.values.durations import NO_LIMIT, format_duration
-
-if TYPE_CHECKING:
-    from task_coordinator.admin.jobs import JobAdmin
+from task_coordinator.values.statuses import Status
 
 _ATTEMPTS_SHOWN, _RELATED_SHOWN = 25, 10
 
 
-def context(admin: JobAdmin, job: Job, skipped: int) -> dict[str, Any]:
+def context(admin: CoordinatorAdmin, job: Job, skipped: int) -> dict[str, Any]:
     """`skipped` is how many of the latest attempts to leave out."""
     using = job.database
-    with scans.following_indexes(using):
-        now = clock.now(using)
+    with database(using).following_indexes():
+        now = database(using).now()
         why, related = reasons(job, now), _related(admin, job, now)
         [row] = job_list.rows(using, [job.pk], now) or [job]
     history = Attempt.objects.using(using).filter(job=job.pk).order_by("-id")
@@ -85,7 +83,7 @@ def _timeline(job: Job, attempts: list[Attempt], now: datetime) -> list[dict[str
             words["time"] = roughly(_between(job.started_at, job.finished_at))
             text = _("%(status)s, after %(time)s")
         events.append((job.finished_at, job.status, text % words))
-    elif job.status != "running":
+    elif job.status != Status.RUNNING:
         events.append((job.expires_at, "", _("Expires")))
     return [
         {"tone": tone, "text": text, "at": display.exactly(at), "when": display.relative(at, now)}
@@ -94,7 +92,7 @@ def _timeline(job: Job, attempts: list[Attempt], now: datetime) -> list[dict[str
     ]
 
 
-def _facts(admin: JobAdmin, job: Job) -> list[tuple[str, object]]:
+def _facts(admin: CoordinatorAdmin, job: Job) -> list[tuple[str, object]]:
     handler = registry.known().get(job.method)
     retries = handler.retries if handler and job.retries is None else job.retries
     timeout = (handler.timeout or NO_LIMIT) if handler and job.timeout is None else job.timeout
@@ -126,7 +124,7 @@ def _facts(admin: JobAdmin, job: Job) -> list[tuple[str, object]]:
     return facts
 
 
-def _related(admin: JobAdmin, job: Job, now: datetime) -> list[dict[str, Any]]:
+def _related(admin: CoordinatorAdmin, job: Job, now: datetime) -> list[dict[str, Any]]:
     links = Dependency.objects.using(job.database)
     follow_ups = Job.objects.using(job.database).filter(original=job.pk)
     groups: list[tuple[str, Any, dict[str, int]]] = [
@@ -154,4 +152,4 @@ def _related(admin: JobAdmin, job: Job, now: datetime) -> list[dict[str, Any]]:
 
 
 def _between(start: datetime, end: datetime) -> timedelta:
-    return clock.aware(end) - clock.aware(start)
+    return instants.aware(end) - instants.aware(start)

@@ -22,9 +22,10 @@ from task_coordinator.admin.base import CoordinatorAdmin
 from task_coordinator.admin.forms import JobForm
 from task_coordinator.admin.job_actions import ACTIONS, DELETE, Action, ActionView
 from task_coordinator.admin.job_list import JobList
-from task_coordinator.db import clock
+from task_coordinator.db import database
 from task_coordinator.health.figures import roughly
-from task_coordinator.store.stats import scans
+from task_coordinator.values import instants
+from task_coordinator.values.statuses import Status
 
 _FORM = [
     (None, {"fields": ["method", "params", "delay", "run_at"]}),
@@ -110,7 +111,7 @@ class JobAdmin(CoordinatorAdmin):
         self.require(request)
         if request.method == "POST":
             raise PermissionDenied
-        with scans.following_indexes(self.database):
+        with database(self.database).following_indexes():
             job = self.get_object(request, object_id)
         if job is None:
             message = gettext("There is no job %s. It may have been pruned or deleted.")
@@ -149,9 +150,9 @@ class JobAdmin(CoordinatorAdmin):
         if not form.is_valid():
             fields = helpers.AdminForm(form, _FORM, {})  # type: ignore[arg-type]
             return self.page(request, "job/add.html", title=_("Schedule a job"), form=fields)
-        began = clock.now(self.database)
+        began = database(self.database).now()
         job = self.scheduler.schedule(**form.arguments())
-        if clock.aware(job.created_at) < began:
+        if instants.aware(job.created_at) < began:
             message = gettext("The job %s already has that key, so no job was added.") % job
             given = form.cleaned_data
             if given["dedupe_key"] and not job.is_finished and job.params == given["params"]:
@@ -176,7 +177,7 @@ class JobAdmin(CoordinatorAdmin):
 
     @admin.display(description=_("status"))
     def state(self, job: Any) -> SafeString:
-        is_stopping = job.status == "running" and job.cancel_requested
+        is_stopping = job.status == Status.RUNNING and job.cancel_requested
         badge = display.badge(job.status, _("Cancelling") if is_stopping else None)
         if job.gist:
             return format_html('{0} <span class="tc-gist" title="{1}">{1}</span>', badge, job.gist)
@@ -189,14 +190,14 @@ class JobAdmin(CoordinatorAdmin):
         event, instant = _("Due"), job.run_at
         if job.is_finished:
             event, instant = _("Ended"), job.finished_at
-        elif job.status == "running":
+        elif job.status == Status.RUNNING:
             event, instant = _("Started"), job.started_at
         time = display.relative(instant, job.now)
         return format_html('<span class="tc-none">{}</span> {}', event, time)
 
     @admin.display(description=_("ran for"))
     def took(self, job: Any) -> str:
-        end = job.now if job.status == "running" else job.finished_at
+        end = job.now if job.status == Status.RUNNING else job.finished_at
         if not (end and job.started_at):
             return display.NOTHING
-        return roughly(clock.aware(end) - clock.aware(job.started_at))
+        return roughly(instants.aware(end) - instants.aware(job.started_at))

@@ -25,7 +25,7 @@ from task_coordinator.health.report import MAX_WAIT, Report, report
 from task_coordinator.health.selection import Selection
 from task_coordinator.store.stats import tallies
 from task_coordinator.values import payloads
-from task_coordinator.values.statuses import FAILURES
+from task_coordinator.values.statuses import FAILURES, Status
 
 _PROBLEMS_SHOWN, _FAILURES_SHOWN = 6, 5
 
@@ -109,10 +109,10 @@ class OverviewAdmin(CoordinatorAdmin):
             return count, jobs(status=",".join(statuses))
 
         return [
-            (_("Running"), "running", *total("running")),
-            (_("Ready"), "ready", *total("ready")),
-            (_("Scheduled"), "scheduled", *total("scheduled")),
-            (_("Blocked"), "blocked", *total("blocked")),
+            (_("Running"), "running", *total(Status.RUNNING)),
+            (_("Ready"), "ready", *total(Status.READY)),
+            (_("Scheduled"), "scheduled", *total(Status.SCHEDULED)),
+            (_("Blocked"), "blocked", *total(Status.BLOCKED)),
             (_("Failed or timed out"), "failed", *total(*FAILURES)),
             (
                 _("Processors"),
@@ -141,12 +141,15 @@ class OverviewAdmin(CoordinatorAdmin):
             "is_paused": method.is_paused,
             "is_unserved": not method.processors,
             "cells": [
-                *(number(method.jobs[status], status) for status in ("running", "ready")),
+                *(number(method.jobs[status], status) for status in (Status.RUNNING, Status.READY)),
                 span(wait, method.due_status, wait is not None and wait > self.max_wait),
-                *(number(method.jobs[status], status) for status in ("scheduled", "blocked")),
+                *(
+                    number(method.jobs[status], status)
+                    for status in (Status.SCHEDULED, Status.BLOCKED)
+                ),
                 number(method.failed, FAILED),
-                number(method.succeeded_last_hour, "succeeded", hour),
+                number(method.succeeded_last_hour, Status.SUCCEEDED, hour),
                 number(method.failed_last_hour, FAILED, hour),
-                *(span(method.run_time(quantile), "succeeded") for quantile in (0.5, 0.95)),
+                *(span(method.run_time(quantile), Status.SUCCEEDED) for quantile in (0.5, 0.95)),
             ],
         }

@@ -10,9 +10,8 @@ from django.utils.translation import gettext as _
 
 from task_coordinator.admin import display
 from task_coordinator.admin.base import CoordinatorAdmin
-from task_coordinator.db import clock
+from task_coordinator.db import database
 from task_coordinator.health.processors import processors
-from task_coordinator.store.stats import scans
 
 _METHODS_SHOWN = 8
 
@@ -23,8 +22,8 @@ class ProcessorAdmin(CoordinatorAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         self.require(request)
-        with scans.following_indexes(self.database):
-            found, now = processors(self.database), clock.now(self.database)
+        with database(self.database).following_indexes():
+            found, now = processors(self.database), database(self.database).now()
         jobs, rows = self.url("job_changelist"), []
         for processor in found:
             lease, used = processor.lease, processor.slots_in_use

@@ -19,7 +19,7 @@ from task_coordinator.admin import display, params
 from task_coordinator.admin.base import CoordinatorAdmin
 from task_coordinator.admin.forms import ScheduleForm
 from task_coordinator.config import definitions
-from task_coordinator.db import clock
+from task_coordinator.db import database
 from task_coordinator.exceptions import CoordinatorError
 from task_coordinator.health import schedules
 from task_coordinator.health.figures import Count
@@ -103,7 +103,7 @@ class ScheduleAdmin(CoordinatorAdmin):
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         changelist = super().get_changelist_instance(request)
         changelist.title = changelist.title if changelist.is_popup else gettext("Schedules")
-        now = clock.now(self.database)
+        now = database(self.database).now()
         for schedule in changelist.result_list:
             schedule.now = now
         return changelist
@@ -155,7 +155,7 @@ class ScheduleAdmin(CoordinatorAdmin):
             self.message_user(request, refusal, messages.ERROR)
 
     def _state(self, request: HttpRequest, schedule: Any) -> dict[str, Any]:
-        now = clock.now(self.database)
+        now = database(self.database).now()
         runs = Selection(self.database, schedule=schedule.pk)
         return {
             "schedule": schedule,

@@ -25,7 +25,6 @@ from task_coordinator.backend.framework import (
 from task_coordinator.config import definitions, options, queues, registry
 from task_coordinator.config.options import Code, Misconfigured
 from task_coordinator.exceptions import InvalidValue
-from task_coordinator.store import tables
 from task_coordinator.values.spelling import quote
 
 if TYPE_CHECKING:
@@ -85,11 +84,15 @@ class TaskBackend(BaseTaskBackend):
         return result
 
     def get_result(self, result_id: str) -> TaskResult[..., Any]:
+        from task_coordinator.models import Job
+
         does_not_exist = self._framework.exceptions.TaskResultDoesNotExist
-        jobs = tables.jobs(self.scheduler.database).filter(method__in=[*registry.task_queues()])
+        jobs = Job.objects.using(self.scheduler.database).filter(
+            method__in=[*registry.task_queues()]
+        )
         try:
             job = jobs.get(pk=_parse_id(result_id)).pin()
-        except (InvalidValue, tables.Job.DoesNotExist):
+        except (InvalidValue, Job.DoesNotExist):
             raise does_not_exist(
                 f"No task has the id {quote(result_id)}. A finished one may have been pruned."
             ) from None

@@ -8,19 +8,22 @@ from typing import TYPE_CHECKING, Any
 from task_coordinator.backend import framework
 from task_coordinator.backend.calls import Call
 from task_coordinator.backend.framework import TaskResult
-from task_coordinator.values.statuses import UNSUCCESSFUL, WAITING
+from task_coordinator.values.statuses import UNSUCCESSFUL, WAITING, Status
 
 if TYPE_CHECKING:
     from task_coordinator.models import Attempt, Job
 
-_STATUSES = {
+_STATUSES: dict[str, str] = {
     **dict.fromkeys(WAITING, "READY"),
-    "running": "RUNNING",
-    "succeeded": "SUCCESSFUL",
+    Status.RUNNING: "RUNNING",
+    Status.SUCCEEDED: "SUCCESSFUL",
     **dict.fromkeys(UNSUCCESSFUL, "FAILED"),
 }
 #: What stands for the exception of an attempt that raised none of its own.
-_STAND_INS = {"timed-out": "builtins.TimeoutError", "cancelled": "asyncio.CancelledError"}
+_STAND_INS: dict[str, str] = {
+    Status.TIMED_OUT: "builtins.TimeoutError",
+    Status.CANCELLED: "asyncio.CancelledError",
+}
 _CHAIN = re.compile(r"\n\n(?:During handling of the above|The above exception was the).*:\n\n")
 # The frames of a traceback are indented. Those of an exception group also stand behind a bar.
 _CLASS = re.compile(r"^(?:  \| )?(\w[\w.<>]*)(?::|$)", re.MULTILINE)
@@ -28,10 +31,10 @@ _CLASS = re.compile(r"^(?:  \| )?(\w[\w.<>]*)(?::|$)", re.MULTILINE)
 
 def of(job: Job, call: Call) -> TaskResult[Any, Any]:
     base = framework.of_task(call.task).base
-    has_history = job.attempt > (job.status in ("running", "succeeded"))
+    has_history = job.attempt > (job.status in (Status.RUNNING, Status.SUCCEEDED))
     history = list(job.history.using(job.database)) if has_history else []
     errors = [(_class_path(attempt), attempt.error) for attempt in history]
-    if job.status == "cancelled" and not (history and history[-1].status == "cancelled"):
+    if job.status == Status.CANCELLED and not (history and history[-1].status == Status.CANCELLED):
         errors.append((_STAND_INS[job.status], job.error))
     # A job's row names only the last worker to have claimed it.
     workers = ["unknown"] * (job.attempt - 1) + [f"{job.processor}-{job.worker}"]
@@ -52,7 +55,7 @@ def of(job: Job, call: Call) -> TaskResult[Any, Any]:
         ],
         worker_ids=workers[: job.attempt],
     )
-    if job.status == "succeeded":
+    if job.status == Status.SUCCEEDED:
         object.__setattr__(result, "_return_value", job.result)
     return result
 

@@ -12,7 +12,7 @@ from asgiref.sync import sync_to_async
 from task_coordinator.backend import announcing, calls, framework, results
 from task_coordinator.backend.framework import normalize_json
 from task_coordinator.execution import outcomes
-from task_coordinator.store.attempts.claims import Outcome
+from task_coordinator.store.attempts.claims import Kind, Outcome
 
 if TYPE_CHECKING:
     from task_coordinator.models import Job
@@ -49,4 +49,4 @@ def _success(value: object) -> Outcome:
     if value is None:
         return outcomes.of_return(None)
     outcome = outcomes.of_return(calls.as_json(value))
-    return replace(outcome, kind="succeeded", error="" if outcome.result else outcome.error)
+    return replace(outcome, kind=Kind.SUCCEEDED, error="" if outcome.result else outcome.error)

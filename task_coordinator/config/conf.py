@@ -19,9 +19,12 @@ from task_coordinator.values.durations import (
     parse_positive_duration,
 )
 from task_coordinator.values.spelling import quote, suggest
-from task_coordinator.values.statuses import FINAL
+from task_coordinator.values.statuses import FINAL, Status
 
-_RETENTION = {"succeeded": timedelta(days=14), "cancelled": timedelta(days=14)}
+_RETENTION: dict[str, timedelta] = {
+    Status.SUCCEEDED: timedelta(days=14),
+    Status.CANCELLED: timedelta(days=14),
+}
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from asgiref.sync import iscoroutinefunction
 from django.conf import settings
@@ -28,14 +28,18 @@ from task_coordinator.values.durations import (
     parse_rate,
 )
 from task_coordinator.values.spelling import quote, suggest
+from task_coordinator.values.statuses import Status
 
-if TYPE_CHECKING:
-    from task_coordinator.models import Job
+#: The settings are parsed below the models, so here a job has no type.
+Job: TypeAlias = Any
 
 logger = logging.getLogger("task_coordinator")
 
 # For a final status: the option that names its follow-up, and the suffix of that job's method.
-FOLLOW_UPS = {"timed-out": ("handle_timeout", "timeout"), "failed": ("handle_failure", "failure")}
+FOLLOW_UPS: dict[str, tuple[str, str]] = {
+    Status.TIMED_OUT: ("handle_timeout", "timeout"),
+    Status.FAILED: ("handle_failure", "failure"),
+}
 
 
 @dataclass(frozen=True)

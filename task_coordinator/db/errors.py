@@ -1,8 +1,12 @@
 """Sorts the database's errors by what cures them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 
-from django.db import DataError
+from django.db import DataError, Error
+
+from task_coordinator.values.masking import masked_text
 
 #: A lock timeout, a deadlock, and a row that has changed since the transaction's snapshot.
 _CONTENTION = ("55P03", "40P01", "40001", "SQLITE_BUSY", "SQLITE_LOCKED")
@@ -31,6 +35,15 @@ def kind(error: BaseException) -> Kind:
     return Kind.OUTAGE if is_lost or name.startswith(_OUTAGE) else Kind.REFUSAL
 
 
+@contextmanager
+def refusal_ignored() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        if kind(error) is not Kind.REFUSAL:
+            raise
+
+
 def code(error: BaseException) -> str:
     """PostgreSQL's SQLSTATE or SQLite's error name, for Django's error or the driver's own."""
     cause = error.__cause__ or error
@@ -39,4 +52,8 @@ def code(error: BaseException) -> str:
 
 def summary(error: BaseException) -> str:
     """The first line. Those after it may quote a whole row."""
-    return str(error).strip().partition("\n")[0][:300]
+    return masked_text(str(error).strip().partition("\n")[0])[:300]
+
+
+def is_missing_table(error: BaseException) -> bool:
+    return code(error) == "42P01" or str(error).startswith("no such table")

@@ -16,15 +16,15 @@ from django.db import transaction
 
 from task_coordinator import signals
 from task_coordinator.config.conf import conf
-from task_coordinator.db.sql import writing
+from task_coordinator.db import database
 from task_coordinator.exceptions import Interrupted
 from task_coordinator.execution import outcomes
 from task_coordinator.store.attempts import isolation, overruns, successes
-from task_coordinator.store.attempts.claims import SUCCEEDED, Claim, Outcome
+from task_coordinator.store.attempts.claims import PLAIN_SUCCESS, Claim, Kind, Outcome
 
 logger = logging.getLogger("task_coordinator")
 
-_LOST = Outcome("failed", error="The claim was lost, so the handler's writes were rolled back.")
+_LOST = Outcome(Kind.FAILED, error="The claim was lost, so the handler's writes were rolled back.")
 
 
 class Guard:
@@ -107,7 +107,7 @@ async def off_the_loop(function: Callable[..., None], *args: object) -> None:
 
 
 def _finish(claim: Claim, value: object, exception: BaseException | None) -> None:
-    if claim.saved is not None:
+    if claim.committed is not None:
         if exception is not None:
             logger.error(
                 "%s succeeded, then an on_commit hook raised", claim.job, exc_info=exception
@@ -119,7 +119,7 @@ def _finish(claim: Claim, value: object, exception: BaseException | None) -> Non
     elif exception is not None:
         outcomes.conclude(claim, outcomes.of_exception(exception))
     elif value is None:
-        claim.outcome = SUCCEEDED
+        claim.outcome = PLAIN_SUCCESS
     else:
         outcomes.conclude(claim, outcomes.of_return(value))
 
@@ -150,13 +150,14 @@ async def _await(value: Awaitable[object], claim: Claim, guard: Guard) -> object
 
 def _call_atomically(claim: Claim, guard: Guard) -> Outcome:
     using = claim.job.database
-    with isolation.undisturbed(claim), writing(using, savepoint=True) as connection:
-        # First in line, so that no hook of the handler's can come between the commit and this.
-        connection.on_commit(lambda: setattr(claim, "saved", recorded))
+    db = database(using)
+    with isolation.undisturbed(claim), db.transaction(savepoint=True):
+        # Register this hook first, so that none of the handler's comes between the commit and it.
+        db.on_commit(lambda: setattr(claim, "committed", recorded))
         outcome = outcomes.of_return(_call(claim, guard))
-        if outcome.kind == "succeeded" and claim.stop is None:
+        if outcome.kind == Kind.SUCCEEDED and claim.stop is None:
             claim.outcome, claim.ended = outcome, time.monotonic()
-            if (recorded := successes.record_in_handler(connection, claim)).total:
+            if (recorded := successes.record_in_handler(using, claim)).rows:
                 return outcome
             outcome = _LOST
         transaction.set_rollback(True, using)
@@ -166,7 +167,7 @@ def _call_atomically(claim: Claim, guard: Guard) -> Outcome:
 def _warn_of_overrun(claim: Claim) -> None:
     logger.warning("%s starts in the place of a run that may still be going", claim.job)
     signals.send(signals.possible_overrun, claim.job)
-    overruns.clear(claim)
+    overruns.forget(claim)
 
 
 def _receive_pending_interruption() -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from task_coordinator.config.conf import conf
 from task_coordinator.exceptions import Abort, InvalidValue, Snooze
-from task_coordinator.store.attempts.claims import SUCCEEDED, Claim, Outcome
+from task_coordinator.store.attempts.claims import PLAIN_SUCCESS, Claim, Kind, Outcome
 from task_coordinator.values import payloads
 from task_coordinator.values.durations import parse_duration
 from task_coordinator.values.statuses import FAILURES
@@ -15,7 +15,7 @@ _REPORTED_FAILURE = 'The handler returned "success": false.'
 
 def of_return(value: object) -> Outcome:
     if value is None:
-        return SUCCEEDED
+        return PLAIN_SUCCESS
     if type(value) is Outcome:
         return value
     failed = isinstance(value, dict) and dict.get(value, "success") is False
@@ -24,7 +24,7 @@ def of_return(value: object) -> Outcome:
         result = payloads.encode(value, conf().max_payload_bytes, "result")
     except Exception as cause:  # A dict of the handler's own type can raise anything.
         error = payloads.storable(f"{error} The result was not stored: {cause}".lstrip())
-    return Outcome("failed" if failed else "succeeded", result, error)
+    return Outcome(Kind.FAILED if failed else Kind.SUCCEEDED, result, error)
 
 
 def of_exception(exception: BaseException) -> Outcome:
@@ -33,10 +33,10 @@ def of_exception(exception: BaseException) -> Outcome:
         try:
             params, limit = snooze.params, conf().max_payload_bytes
             encoded = None if params is None else payloads.encode_params(params, limit)
-            return Outcome("snoozed", delay=parse_duration(snooze.delay), params=encoded)
+            return Outcome(Kind.SNOOZED, delay=parse_duration(snooze.delay), params=encoded)
         except InvalidValue as mistake:
             exception = mistake
-    return Outcome("failed", error=_describe(exception), exception=exception)
+    return Outcome(Kind.FAILED, error=_describe(exception), exception=exception)
 
 
 def of_stop(stop: Outcome, exception: BaseException | None) -> Outcome:

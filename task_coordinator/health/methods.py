@@ -12,16 +12,16 @@ from task_coordinator.health.processors import ProcessorHealth
 from task_coordinator.health.throughput import Throughput
 from task_coordinator.models import Pause
 from task_coordinator.store.stats import scans, tallies
-from task_coordinator.values.statuses import FAILURES
+from task_coordinator.values.statuses import FAILURES, Status
 
 #: For each status that is counted, how many jobs are read. The methods share them.
-BUDGETS = {
-    "ready": 100_000,
-    "running": 20_000,
-    "scheduled": 20_000,
-    "blocked": 20_000,
-    "failed": 20_000,
-    "timed-out": 20_000,
+BUDGETS: dict[str, int] = {
+    Status.READY: 100_000,
+    Status.RUNNING: 20_000,
+    Status.SCHEDULED: 20_000,
+    Status.BLOCKED: 20_000,
+    Status.FAILED: 20_000,
+    Status.TIMED_OUT: 20_000,
 }
 _OVERDUE = 10_000
 _RUN_TIMES, _RUN_TIMES_EACH = 4000, 100
@@ -44,12 +44,12 @@ class MethodHealth:
 
     @property
     def due(self) -> Count:
-        return self.jobs["ready"] + self.overdue
+        return self.jobs[Status.READY] + self.overdue
 
     @property
     def due_status(self) -> str:
         """Where to look for its due jobs. While no processor runs, they stay scheduled."""
-        return "ready" if self.jobs["ready"] else "scheduled"
+        return Status.READY if self.jobs[Status.READY] else Status.SCHEDULED
 
     @property
     def failed(self) -> Count:
@@ -63,11 +63,13 @@ class MethodHealth:
 def methods(
     using: str, now: datetime, processors: list[ProcessorHealth], throughput: Throughput
 ) -> list[MethodHealth]:
-    by_status = {s: scans.Scan(using, s, scans.methods(using, s)) for s in (*BUDGETS, "succeeded")}
+    by_status = {
+        s: scans.Scan(using, s, scans.methods(using, s)) for s in (*BUDGETS, Status.SUCCEEDED)
+    }
     counts = {status: _count(by_status[status], budget) for status, budget in BUDGETS.items()}
     hour = tallies.window_start(tallies.MINUTE, now)
     failures = [_count(replace(by_status[s], since=hour), BUDGETS[s]) for s in FAILURES]
-    run_times = _run_times(replace(by_status["succeeded"], since=now - timedelta(days=1)))
+    run_times = _run_times(replace(by_status[Status.SUCCEEDED], since=now - timedelta(days=1)))
     paused = set(Pause.objects.using(using).values_list("method", flat=True))
     served = [set(processor.lease.methods) for processor in processors if processor.is_live]
 

@@ -6,23 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from django.db import connections
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from task_coordinator.config import definitions, registry
 from task_coordinator.config.conf import conf
-from task_coordinator.db import sql
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.health import snapshots
 from task_coordinator.health.figures import Count, roughly
 from task_coordinator.health.methods import MethodHealth
 from task_coordinator.health.processors import ProcessorHealth
 from task_coordinator.models import IntervalLock
-from task_coordinator.store import tables
 from task_coordinator.store.stats import scans
 from task_coordinator.values.spelling import quote
-from task_coordinator.values.statuses import FAILURES
+from task_coordinator.values.statuses import FAILURES, Status
 
 KINDS = (
     "refused",
@@ -76,7 +73,7 @@ def _refused(live: list[ProcessorHealth]) -> Iterator[Problem]:
 
 
 def _of_method(method: MethodHealth, max_wait: timedelta) -> Iterator[Problem]:
-    running, wait = method.jobs["running"], method.oldest_wait or timedelta(0)
+    running, wait = method.jobs[Status.RUNNING], method.oldest_wait or timedelta(0)
     words = {"method": quote(method.name), "due": method.due, "running": running}
     words["wait"] = roughly(wait)
     due = {"method": method.name, "status": method.due_status}
@@ -97,7 +94,7 @@ def _of_method(method: MethodHealth, max_wait: timedelta) -> Iterator[Problem]:
             running.value,
         )
         cure = _("The next processor that knows the method will record a timeout.")
-        yield Problem("abandoned", message % words, cure, due | {"status": "running"})
+        yield Problem("abandoned", message % words, cure, due | {"status": Status.RUNNING})
 
 
 def _how_to_serve(method: str) -> str:
@@ -117,24 +114,17 @@ def _how_to_hasten(method: MethodHealth) -> str:
 def _blocked(using: str, methods: list[MethodHealth]) -> Iterator[Problem]:
     blocked, failed = (
         Count.sum(method.jobs[status] for method in methods for status in statuses)
-        for statuses in (["blocked"], FAILURES)
+        for statuses in ([Status.BLOCKED], FAILURES)
     )
     # No index joins the two, so the search starts from whichever there are fewer of.
-    near, far, starts, ends = "parent_id", "job_id", FAILURES, "'blocked'"
-    if (blocked.is_capped, blocked.value) < (failed.is_capped, failed.value):
-        near, far, starts, ends = far, near, ("blocked",), "'failed', 'timed-out'"  # type: ignore[assignment]
-    among_found = sql.dialect(connections[using]).one_of("SELECT id FROM {}")
-    statement = f"""SELECT job_id, parent_id FROM task_coordinator_dependency
-        WHERE {near} {among_found} AND needs_success AND state <> 'met'
-            AND (SELECT status FROM {tables.JOB} AS job WHERE job.id = {far}) IN ({ends})
-        LIMIT {_CHECKED + 1}"""
+    are_fewer_blocked = (blocked.is_capped, blocked.value) < (failed.is_capped, failed.value)
+    starts = [Status.BLOCKED] if are_fewer_blocked else FAILURES
     links = []
     for status in starts if blocked and failed else ():
         names = [method.name for method in methods if method.jobs[status]]
         each = max(_CHECKED // max(len(names), 1), 1000)
-        links += scans.Scan(using, status, names, each=each, total=2 * _CHECKED).select(
-            statement, "id"
-        )
+        scan = scans.Scan(using, status, names, each=each, total=2 * _CHECKED)
+        links += scan.blocked_by_failures(_CHECKED + 1)
     if not links:
         return
     count = Count(len({job for job, _parent in links}), len(links) > _CHECKED)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from task_coordinator.models import Lease
 from task_coordinator.store.cluster import leases
 from task_coordinator.store.stats import scans
+from task_coordinator.values.statuses import Status
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class ProcessorHealth:
 
 def processors(using: str) -> list[ProcessorHealth]:
     live = set(leases.live(using).values_list("id", flat=True))
-    scan = scans.Scan(using, "running", scans.methods(using, "running"), total=100_000)
-    running = dict(scan.select("SELECT processor, count(*) FROM {} GROUP BY 1", "processor"))
+    scan = scans.Scan(using, Status.RUNNING, scans.methods(using, Status.RUNNING), total=100_000)
+    running = scan.counts_by_processor()
     return [
         ProcessorHealth(lease, lease.id in live, running.get(lease.id, 0))
         for lease in Lease.objects.using(using).order_by("host", "pid")

@@ -10,13 +10,13 @@ from django.db.models import OuterRef, Subquery
 from django.utils.translation import gettext as _
 
 from task_coordinator.config import registry
-from task_coordinator.db import clock
 from task_coordinator.health.figures import roughly
 from task_coordinator.health.processors import ProcessorHealth, processors
 from task_coordinator.models import Dependency, Job, Pause
 from task_coordinator.store.stats import scans
+from task_coordinator.values import instants
 from task_coordinator.values.spelling import quote
-from task_coordinator.values.statuses import FAILURES
+from task_coordinator.values.statuses import FAILURES, Status
 
 _DEPENDENCIES_NAMED = 5
 
@@ -34,7 +34,7 @@ def reasons(job: Job, now: datetime) -> list[Reason]:
     if job.is_finished:
         return []
     live = [processor for processor in processors(job.database) if processor.is_live]
-    if job.status == "running":
+    if job.status == Status.RUNNING:
         return [*_while_running(job, live)]
     serving = [processor for processor in live if job.method in processor.lease.methods]
     found = [*_for_its_time(job, now), *_for_other_jobs(job), *_for_its_method(job, serving)]
@@ -52,18 +52,18 @@ def _while_running(job: Job, live: list[ProcessorHealth]) -> Iterator[Reason]:
 
 
 def _for_its_time(job: Job, now: datetime) -> Iterator[Reason]:
-    if (due := clock.aware(job.run_at)) > now:
+    if (due := instants.aware(job.run_at)) > now:
         text = _("It is due again in %(time)s.") if job.started_at else _("It is due in %(time)s.")
         yield Reason(text % {"time": roughly(due - now)})
 
 
 def _for_other_jobs(job: Job) -> Iterator[Reason]:
     jobs = Job.objects.using(job.database)
-    if job.status == "blocked" and job.turn:
+    if job.status == Status.BLOCKED and job.turn:
         holder = jobs.filter(serial_key=job.serial_key, turn="held").values_list("id", flat=True)
         text = _("It is in line for the serial key %(key)s.") % {"key": quote(job.serial_key)}
         yield Reason(text, job=next(iter(holder), None))
-    elif job.status == "blocked":
+    elif job.waits_for_other_jobs:
         unmet = Dependency.objects.using(job.database).filter(job=job.pk).exclude(state="met")
         status = Subquery(jobs.filter(id=OuterRef("parent")).values("status"))
         failed = unmet.alias(status=status).filter(needs_success=True, status__in=FAILURES)
@@ -86,7 +86,7 @@ def _for_its_method(job: Job, serving: list[ProcessorHealth]) -> Iterator[Reason
 def _for_a_slot(job: Job, serving: list[ProcessorHealth]) -> Reason:
     handler = registry.declared(job.method) if job.method in registry.entries() else None
     if handler and handler.concurrency:
-        scan = scans.Scan(job.database, "running", [job.method], each=handler.concurrency)
+        scan = scans.Scan(job.database, Status.RUNNING, [job.method], each=handler.concurrency)
         if scan.counts().get(job.method) == handler.concurrency:
             text = _("Its method is at its concurrency limit of %(limit)s.")
             return Reason(text % {"limit": handler.concurrency})

@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from task_coordinator.db import clock
+from task_coordinator.db import database
 from task_coordinator.health import problems
 from task_coordinator.health.methods import MethodHealth, methods
 from task_coordinator.health.processors import ProcessorHealth, processors
 from task_coordinator.health.throughput import Throughput
-from task_coordinator.store.stats import scans
 
 MAX_WAIT = timedelta(minutes=5)
 
@@ -26,8 +25,8 @@ class Report:
 
 
 def report(using: str, max_wait: timedelta = MAX_WAIT) -> Report:
-    with scans.following_indexes(using):
-        now = clock.now(using)
+    with database(using).following_indexes():
+        now = database(using).now()
         live = [processor for processor in processors(using) if processor.is_live]
         throughput = Throughput(using, now)
         by_method = methods(using, now, live, throughput)

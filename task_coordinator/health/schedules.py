@@ -8,9 +8,9 @@ from itertools import accumulate
 from django.db.models import OuterRef, QuerySet, Subquery
 from django.utils.translation import gettext as _
 
-from task_coordinator.db import clock
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.models import IntervalLock, Job
+from task_coordinator.values import instants
 
 
 def with_last_run(schedules: QuerySet[IntervalLock]) -> QuerySet[IntervalLock]:
@@ -31,7 +31,7 @@ def rule_in_words(schedule: IntervalLock) -> str:
 def next_ticks(schedule: IntervalLock, now: datetime, count: int) -> list[datetime]:
     try:
         rule = schedule.rule
-        stored = clock.aware(schedule.next_run_at)
+        stored = instants.aware(schedule.next_run_at)
         first = stored if stored > now and not schedule.paused else rule.next_after(now)
         return [*accumulate(range(count - 1), lambda at, _: rule.next_after(at), initial=first)]
     except (InvalidValue, OverflowError):

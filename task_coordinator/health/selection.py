@@ -12,14 +12,15 @@ from typing import Any, TypeAlias
 
 from django.db.models import Case, Q, QuerySet, When
 
+from task_coordinator.db import database
 from task_coordinator.health.figures import Count
 from task_coordinator.models import Dependency, Job
 from task_coordinator.models.job import JobQuerySet
 from task_coordinator.store.stats import scans
-from task_coordinator.values.statuses import FINAL
+from task_coordinator.values.statuses import FINAL, Status
 
 #: In the order in which a list shows them.
-STATUSES = ("running", "ready", "blocked", "scheduled", *FINAL)
+STATUSES: tuple[str, ...] = (Status.RUNNING, Status.READY, Status.BLOCKED, Status.SCHEDULED, *FINAL)
 #: Counting stops here.
 CAP = 10_000
 #: A filter with an index of its own. A job passes if it meets any of the conditions, each of
@@ -78,10 +79,10 @@ class Selection:
         for scan in self._scans:
             if scan.status in FINAL or len(ids) >= count:
                 continue
-            if scan.status == "scheduled" and not self.method:
-                ids += jobs.filter(status="scheduled").order_by("run_at")[:count]
+            if scan.status == Status.SCHEDULED and not self.method:
+                ids += jobs.filter(status=Status.SCHEDULED).order_by("run_at")[:count]
             else:
-                bounded = scan if scan.status == "ready" else replace(scan, total=CAP)
+                bounded = scan if scan.status == Status.READY else replace(scan, total=CAP)
                 ids += bounded.next_to_run(count)
         if (left := count - len(ids)) > 0:
             ends = [end for s in self._scans if s.status in FINAL for end in s.latest(left)]
@@ -90,7 +91,7 @@ class Selection:
 
     def walk(self, above: int, up_to: int, count: int) -> list[int]:
         """The lowest ids in a range. Unless few jobs match, this may read much of the table."""
-        with scans.following_indexes(self.using):
+        with database(self.using).following_indexes():
             if not (total := self.count()).is_capped:
                 return sorted(pk for pk in self.first(total.value) if above < pk <= up_to)[:count]
         jobs = self._matching().filter(id__gt=above, id__lte=up_to).order_by("id")

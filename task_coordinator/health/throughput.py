@@ -8,10 +8,10 @@ from datetime import datetime, timedelta
 
 from django.db.models import Sum
 
-from task_coordinator.db import clock
 from task_coordinator.health.figures import Count
 from task_coordinator.store.stats import scans, tallies
-from task_coordinator.values.statuses import FAILURES
+from task_coordinator.values import instants
+from task_coordinator.values.statuses import FAILURES, Status
 
 #: The most jobs of one status that are read beyond the tallies.
 TAIL = 50_000
@@ -44,7 +44,7 @@ class Throughput:
         stored = tallies.of_span(self._using, span).filter(start__gte=first)
         jobs: Counter[tuple[datetime, str]] = Counter()
         for start, status, count in stored.values_list("start", "status").annotate(Sum("jobs")):
-            jobs[clock.aware(start), status] += int(count)
+            jobs[instants.aware(start), status] += int(count)
         for status, rows in self._tail.items():
             for _, minute, count in rows:
                 jobs[tallies.floor(minute, span), status] += count
@@ -55,17 +55,18 @@ class Throughput:
 
         starts = [first + n * span for n in range(tallies.KEPT[span] // span)]
         return [
-            Period(at, at + span, ended(at, "succeeded"), ended(at, *FAILURES)) for at in starts
+            Period(at, at + span, ended(at, Status.SUCCEEDED), ended(at, *FAILURES))
+            for at in starts
         ]
 
     def succeeded_in_last_hour(self, methods: list[str]) -> dict[str, Count]:
         first = tallies.window_start(tallies.MINUTE, self._now)
         stored = tallies.of_span(self._using, tallies.MINUTE)
-        stored = stored.filter(start__gte=first, status="succeeded")
+        stored = stored.filter(start__gte=first, status=Status.SUCCEEDED)
         jobs = Counter({m: int(n) for m, n in stored.values_list("method").annotate(Sum("jobs"))})
-        for method, minute, count in self._tail["succeeded"]:
+        for method, minute, count in self._tail[Status.SUCCEEDED]:
             jobs[method] += count * (minute >= first)
-        return {method: Count(jobs[method], "succeeded" in self._capped) for method in methods}
+        return {method: Count(jobs[method], Status.SUCCEEDED in self._capped) for method in methods}
 
 
 def totals(using: str) -> list[tuple[str, str, int]]:

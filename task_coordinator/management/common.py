@@ -7,7 +7,7 @@ from django.db import Error, connections
 from django.db.migrations.executor import MigrationExecutor
 
 from task_coordinator.checks import database_mistakes
-from task_coordinator.db import sessions
+from task_coordinator.db import own_database
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.scheduler import Scheduler
 
@@ -30,9 +30,10 @@ def usable_database(alias: str | None) -> str:
         raise CommandError(mistake)
     connection = connections[using]
     try:
-        if connection.vendor == "postgresql" and connection.connection is None:
-            # Django's own would wait for minutes, and its pool would hide the cause.
-            with closing(sessions.apart(using, "probe")) as probe:
+        if connection.connection is None:
+            # Try a connection of our own first. Django's would wait for minutes, and its pool
+            # would hide the cause.
+            with closing(own_database(using, "probe").connection) as probe:
                 probe.ensure_connection()
         executor = MigrationExecutor(connection)
         is_behind = executor.migration_plan(executor.loader.graph.leaf_nodes("task_coordinator"))

@@ -16,9 +16,7 @@ TASK = Case(
 )
 
 
-class Migration(migrations.Migration):
-    atomic = False
-
+class Migration(_online.Migration):
     dependencies = [("task_coordinator", "0001_initial")]
 
     operations = [

@@ -5,9 +5,7 @@ from django.db import migrations
 from task_coordinator.migrations import _online
 
 
-class Migration(migrations.Migration):
-    atomic = False
-
+class Migration(_online.Migration):
     dependencies = [("task_coordinator", "0002_promotion_order_and_task_keys")]
 
     operations = [

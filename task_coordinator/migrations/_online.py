@@ -1,10 +1,11 @@
 """Operations that are safe on PostgreSQL while processors and the site use the tables.
 
-Their migration must set `atomic = False`. Each can be repeated, so a migration that was
+They belong in this module's `Migration`. Each can be repeated, so a migration that was
 interrupted can be run again.
 """
 
 import time
+from contextlib import nullcontext
 from itertools import count
 from typing import Any
 
@@ -13,6 +14,17 @@ from django.db import OperationalError, migrations, transaction
 #: A statement that waits for a table's lock holds up every statement behind it.
 _LOCK_TIMEOUT = "100ms"
 _PAUSE, _TRIES = 0.5, 1200
+
+
+class Migration(migrations.Migration):
+    """PostgreSQL builds no index concurrently in a transaction. SQLite needs one: it copies tables."""
+
+    atomic = False
+
+    def apply(self, project_state: Any, schema_editor: Any, collect_sql: bool = False) -> Any:
+        is_online = schema_editor.connection.vendor == "postgresql"
+        with nullcontext() if is_online else transaction.atomic(schema_editor.connection.alias):
+            return super().apply(project_state, schema_editor, collect_sql)
 
 
 class AddField(migrations.AddField):

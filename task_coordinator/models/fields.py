@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import json
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -9,8 +9,9 @@ from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.query_utils import DeferredAttribute
 
-from task_coordinator.db import clock
+from task_coordinator.db import of_connection
 from task_coordinator.exceptions import InvalidValue
+from task_coordinator.values import instants
 from task_coordinator.values.durations import parse_duration
 from task_coordinator.values.payloads import Encoded, PayloadEncoder
 
@@ -25,14 +26,14 @@ class InstantField(models.DateTimeField):
     ) -> Any:
         if not prepared:
             value = self.get_prep_value(value)
-        return clock.for_database(value, connection) if isinstance(value, datetime) else value
+        if not isinstance(value, datetime):
+            return value
+        return of_connection(connection).instant_to_store(instants.aware(value))
 
     def from_db_value(
         self, value: datetime | None, expression: Any, connection: BaseDatabaseWrapper
     ) -> datetime | None:
-        if value is None or connection.vendor != "sqlite":
-            return value
-        return clock.for_users(value.replace(tzinfo=UTC))
+        return value and of_connection(connection).instant_as_read(value)
 
 
 class DurationField(models.DurationField):

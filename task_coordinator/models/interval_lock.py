@@ -1,10 +1,10 @@
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import models
@@ -13,18 +13,17 @@ from django.utils.timezone import now
 from django.utils.translation import gettext_lazy as _
 
 from task_coordinator.config import definitions, options
-from task_coordinator.db import clock, sql
+from task_coordinator.db import database
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
+from task_coordinator.models import operations
 from task_coordinator.models.fields import DurationField, InstantField, PayloadField
-from task_coordinator.models.routing import Routed, alters_data, as_deleted, change_all
-from task_coordinator.store.jobs import control
-from task_coordinator.store.schedules import editing
+from task_coordinator.models.job import Job
+from task_coordinator.models.operations import Targets
+from task_coordinator.models.routing import Routed, alters_data, as_deleted
+from task_coordinator.values import instants
 from task_coordinator.values.durations import NO_LIMIT
 from task_coordinator.values.recurrence import Rule
 from task_coordinator.values.spelling import quote
-
-if TYPE_CHECKING:
-    from task_coordinator.models.job import Job
 
 #: The fields that processors and the row's methods write, unseen by an instance.
 _STANDING = (
@@ -36,7 +35,7 @@ _STANDING = (
 class IntervalLockQuerySet(models.QuerySet["IntervalLock"]):
     @alters_data
     def delete(self) -> tuple[int, dict[str, int]]:
-        return as_deleted(IntervalLock, change_all(self, editing.delete))
+        return as_deleted(IntervalLock, operations.schedules.delete(Targets.of(self)))
 
 
 class IntervalLock(Routed):
@@ -99,19 +98,21 @@ class IntervalLock(Routed):
         """
         self.method = self.method or self.name
         using, fields = kwargs.get("using") or self.database, kwargs.get("update_fields")
-        with sql.writing(using, savepoint=True):
+        with database(using).transaction(savepoint=True):
             if self._state.adding:
                 starts = self.next_run_at is self._default_tick
             else:
                 untouched = [n for n, read in self._as_read.items() if vars(self).get(n) == read]
                 redefines = fields is None or not definitions.PARSERS.keys().isdisjoint(fields)
-                starts = redefines and editing.merge(using, self, untouched)
+                starts = redefines and operations.schedules.merge(using, self, untouched)
                 if starts and fields is not None:  # As from update_or_create().
                     fields = kwargs["update_fields"] = {*fields, "next_run_at"}
             if starts:
                 # Like any model it may be saved without validation. Processors report such a row.
                 with suppress(InvalidValue):
-                    self.next_run_at = clock.for_users(self.rule.next_after(clock.now(using)))
+                    self.next_run_at = instants.for_users(
+                        self.rule.next_after(database(using).now())
+                    )
             super().save(**kwargs)
         self._note_as_read(fields)
 
@@ -121,7 +122,7 @@ class IntervalLock(Routed):
 
     @alters_data
     def delete(self, using: Any = None, keep_parents: bool = False) -> Any:
-        count = control.in_batches(using or self.database, [self.pk], editing.delete)
+        count = operations.schedules.delete(Targets(using or self.database, [self.pk]))
         return as_deleted(IntervalLock, count)
 
     def clean_fields(self, exclude: Collection[str] | None = None) -> None:
@@ -144,37 +145,38 @@ class IntervalLock(Routed):
 
     @alters_data
     def pause(self) -> None:
-        self._edit(editing.pause)
+        self._edit(operations.schedules.pause)
 
     @alters_data
     def resume(self) -> None:
         """It starts again at its next tick."""
-        self._edit(editing.resume)
+        self._edit(operations.schedules.resume)
 
     @alters_data
     def run_now(self) -> Job:
         """Adds a run besides the ticks. Refused while a run is unfinished."""
-        return editing.run_now(self.database, self.pk)
+        job: Job = operations.schedules.run_now(self.database, self.pk)
+        return job
 
     @alters_data
     def skip(self, n: int = 1) -> None:
         """Skips the next `n` ticks, in place of any earlier skips."""
         count = options.argument("n", options.integer(0, 1_000_000_000), n)
-        self._edit(lambda *_: {"skips_left": count})
+        self._edit(partial(operations.schedules.skip, ticks=count))
 
     @alters_data
     def backoff(self, factor: float = 2) -> None:
         """Skips one tick, then `factor` times as many as last time, until a run succeeds."""
         if not isinstance(factor, int | float) or not 1 <= factor <= 1000:
             raise InvalidValue(f"factor: {quote(factor)} is not a number from 1 to 1,000.")
-        self._edit(partial(editing.backoff, factor=factor))
+        self._edit(partial(operations.schedules.backoff, factor=factor))
 
     def _note_as_read(self, fields: Collection[str] | None = None) -> None:
         values = vars(self)
         names = values.keys() & _STANDING & {*(_STANDING if fields is None else fields)}
         self._as_read = self._as_read | {name: values[name] for name in names}
 
-    def _edit(self, change: editing.Edit) -> None:
-        if not editing.edit(self.database, self.pk, change):
+    def _edit(self, change: Callable[[str, int], bool]) -> None:
+        if not change(self.database, self.pk):
             raise InvalidTransition(f"The schedule {quote(self.name)} has been deleted.")
         self.refresh_from_db(self.database)

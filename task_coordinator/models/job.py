@@ -2,25 +2,25 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from datetime import datetime
 from functools import partial
 from typing import Any, Self
 
-from django.db import connections, models, router
+from django.db import connections, models
 from django.db.models import F, Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from task_coordinator.config import options
-from task_coordinator.db import clock
+from task_coordinator.db import compat
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
+from task_coordinator.models import expressions, operations
+from task_coordinator.models.attempt_context import AttemptContext
 from task_coordinator.models.fields import DurationField, InstantField, PayloadField
-from task_coordinator.models.routing import Routed, alters_data, as_deleted, change_all
-from task_coordinator.store import transitions
-from task_coordinator.store.attempts import claiming
-from task_coordinator.store.attempts.claims import AttemptContext
-from task_coordinator.store.jobs import control, keys
-from task_coordinator.values import payloads
+from task_coordinator.models.operations import Targets
+from task_coordinator.models.routing import Routed, alters_data, as_deleted
+from task_coordinator.values import instants, payloads
 from task_coordinator.values.durations import Duration, parse_duration
 from task_coordinator.values.statuses import FINAL, WAITING, Status, Turn
 
@@ -32,24 +32,25 @@ class JobQuerySet(models.QuerySet["Job"]):
 
     @alters_data
     def cancel(self) -> int:
-        return change_all(self, control.cancel)
+        return operations.jobs.cancel(Targets.of(self))
 
     @alters_data
     def retry(self) -> int:
-        return change_all(self, control.retry)
+        return operations.jobs.retry(Targets.of(self))
 
     @alters_data
     def reschedule(self, run_at: datetime | None = None) -> int:
-        return change_all(self, _rescheduler(run_at))
+        instant = _parse_run_at(run_at)
+        return operations.jobs.reschedule(Targets.of(self), instant)
 
     @alters_data
     def delete(self) -> tuple[int, dict[str, int]]:
         self._result_cache = None
-        return as_deleted(Job, change_all(self, control.delete))
+        return as_deleted(Job, operations.jobs.delete(Targets.of(self)))
 
     def bulk_create(self, objs: Any, *args: Any, **kwargs: Any) -> Any:
         jobs = list(objs)
-        _place(jobs, self._db or router.db_for_write(Job))  # type: ignore[attr-defined]
+        operations.jobs.set_first_status(compat.write_alias(self), jobs)
         return super().bulk_create(jobs, *args, **kwargs)
 
 
@@ -59,15 +60,22 @@ class _OldestFirst(JobQuerySet):
     ORDER = F("id").asc()
 
     def annotate(self, *args: Any, **kwargs: Any) -> Self:
-        jobs = super().annotate(*args, **kwargs)
-        return jobs._unordered() if jobs.query.group_by and jobs._fields else jobs  # type: ignore[attr-defined]
+        return super().annotate(*args, **kwargs)._unordered_if_grouped()
 
     def distinct(self, *field_names: Any) -> Self:
-        jobs = super().distinct(*field_names)
-        return jobs._unordered() if field_names or jobs._fields else jobs  # type: ignore[attr-defined]
+        return super().distinct(*field_names)._unordered_if_grouped()
 
-    def _unordered(self) -> Self:
-        return self.order_by() if self.query.order_by == (self.ORDER,) else self
+    def values(self, *args: Any, **kwargs: Any) -> Any:
+        return super().values(*args, **kwargs)._unordered_if_grouped()  # type: ignore[attr-defined]
+
+    def values_list(self, *args: Any, **kwargs: Any) -> Any:
+        return super().values_list(*args, **kwargs)._unordered_if_grouped()  # type: ignore[attr-defined]
+
+    def _unordered_if_grouped(self) -> Self:
+        query = self.query
+        merges_rows = (query.group_by or query.distinct) and compat.selects_fields(self)
+        is_grouped = (merges_rows or query.distinct_fields) and not query.is_sliced
+        return self.order_by() if is_grouped and query.order_by == (self.ORDER,) else self
 
 
 class Job(Routed):
@@ -144,16 +152,18 @@ class Job(Routed):
         # All are partial, so a plain job is in only one of them at a time.
         indexes = [
             models.Index(
-                *(F("method"), claiming.rank(), F("run_at"), F("id")),
+                *(F("method"), expressions.rank(), F("run_at"), F("id")),
                 name="tc_job_ready",
-                condition=Q(status="ready"),
+                condition=Q(status=Status.READY),
             ),
             models.Index(
                 fields=["status", "method", "finished_at"],
                 name="tc_job_status",
-                condition=~Q(status="ready"),
+                condition=~Q(status=Status.READY),
             ),
-            models.Index(fields=["run_at"], name="tc_job_due", condition=Q(status="scheduled")),
+            models.Index(
+                fields=["run_at"], name="tc_job_due", condition=Q(status=Status.SCHEDULED)
+            ),
             models.Index(
                 fields=["expires_at"],
                 name="tc_job_expiry",
@@ -170,9 +180,9 @@ class Job(Routed):
                 condition=_TO_REVIEW,
             ),
             models.Index(
-                *(F("status"), F("method"), claiming.rank(), F("run_at"), F("id")),
+                *(F("status"), F("method"), expressions.rank(), F("run_at"), F("id")),
                 name="tc_job_promotion",
-                condition=_TO_REVIEW | Q(status="scheduled"),
+                condition=_TO_REVIEW | Q(status=Status.SCHEDULED),
             ),
             models.Index(
                 fields=["original"], name="tc_job_original", condition=Q(original__isnull=False)
@@ -180,12 +190,12 @@ class Job(Routed):
         ]
         constraints = [
             models.UniqueConstraint(
-                *(F("idempotency_key"), F("method"), keys.task_of_row()),
+                *(F("idempotency_key"), F("method"), expressions.task_path()),
                 name="tc_job_idempotency",
                 condition=Q(idempotency_key__isnull=False),
             ),
             models.UniqueConstraint(
-                *(F("dedupe_key"), F("method"), keys.task_of_row(), F("dedupe_unique")),
+                *(F("dedupe_key"), F("method"), expressions.task_path(), F("dedupe_unique")),
                 name="tc_job_dedupe",
                 condition=Q(dedupe_key__isnull=False),
             ),
@@ -219,18 +229,23 @@ class Job(Routed):
                 " retry() or reschedule(); in a handler, return a result or raise Snooze."
             )
         if self._state.adding:
-            _place([self], kwargs.get("using") or self.database)
+            operations.jobs.set_first_status(kwargs.get("using") or self.database, [self])
         super().save(update_fields=update_fields, **kwargs)
 
     @alters_data
     def delete(self, using: Any = None, keep_parents: bool = False) -> Any:
-        if not control.in_batches(using or self.database, [self.pk], control.delete):
+        if not operations.jobs.delete(Targets(using or self.database, [self.pk])):
             raise self._refusal("deleted", "Cancel it first.")
         return as_deleted(Job, 1)
 
     @property
     def is_finished(self) -> bool:
         return self.status in FINAL
+
+    @property
+    def waits_for_other_jobs(self) -> bool:
+        """A job is blocked for that reason, or else in its serial key's line."""
+        return self.status == Status.BLOCKED and self.turn is None
 
     @property
     def dependencies(self) -> JobQuerySet:
@@ -260,19 +275,20 @@ class Job(Routed):
     @alters_data
     def cancel(self) -> None:
         """Ends a waiting job at once. A running one ends when its handler has been stopped."""
-        self._change(control.cancel, "cancelled", "It has already ended.")
+        self._change(operations.jobs.cancel, "cancelled", "It has already ended.")
 
     @alters_data
     def retry(self) -> None:
         cure = "Only a failed, timed-out or cancelled job can be"
         if self.interval_lock_id:
             cure += ", and only while its schedule has no unfinished run"
-        self._change(control.retry, "retried", f"{cure}.")
+        self._change(operations.jobs.retry, "retried", f"{cure}.")
 
     @alters_data
     def reschedule(self, run_at: datetime | None = None) -> None:
         """Makes a waiting job due at another time, or now."""
-        self._change(_rescheduler(run_at), "rescheduled", "Only a waiting job can be.")
+        move = partial(operations.jobs.reschedule, run_at=_parse_run_at(run_at))
+        self._change(move, "rescheduled", "Only a waiting job can be.")
 
     @alters_data
     def wait(self, timeout: Duration | None = None) -> Self:
@@ -286,14 +302,14 @@ class Job(Routed):
             pause = min(pause * 1.3, 0.25)
         self.refresh_from_db(self.database)
         if not self.is_finished:
-            cure = " Is `manage.py runprocessor` running?" if self.status == "ready" else ""
+            cure = " Is `manage.py runprocessor` running?" if self.status == Status.READY else ""
             if connections[self.database].in_atomic_block:
                 cure = " If it was added in this open transaction, no processor can see it yet."
             raise TimeoutError(f"Job {self.pk} is still {self.status} after {timeout}.{cure}")
         return self
 
-    def _change(self, action: control.Action, done: str, cure: str) -> None:
-        if not control.in_batches(self.database, [self.pk], action):
+    def _change(self, action: Callable[[Targets], int], done: str, cure: str) -> None:
+        if not action(Targets(self.database, [self.pk])):
             raise self._refusal(done, cure)
         self.refresh_from_db(self.database)
 
@@ -304,16 +320,5 @@ class Job(Routed):
         return InvalidTransition(f"Job {self.pk} no longer exists, and cannot be {done}.")
 
 
-def _place(jobs: list[Job], using: str) -> None:
-    """Makes jobs from create() wait for their time and their turn, as those of schedule() do."""
-    if new := [job for job in jobs if job.status == Status.READY and job.turn is None]:
-        now = clock.now(using)
-        for job in new:
-            due = InstantField().get_prep_value(job.run_at)
-            job.status = transitions.add(clock.aware(due), job.serial_key, False, now)
-            job.turn = Turn.ASKING if job.status == Status.BLOCKED else None
-
-
-def _rescheduler(run_at: datetime | None) -> control.Action:
-    instant = options.argument("run_at", options.optional(clock.parse_instant), run_at)
-    return partial(control.reschedule, run_at=instant)
+def _parse_run_at(run_at: datetime | None) -> datetime | None:
+    return options.argument("run_at", options.optional(instants.parse_instant), run_at)

@@ -4,9 +4,9 @@ from django.db import models
 from django.db.models import F, Q
 from django.utils.translation import gettext_lazy as _
 
+from task_coordinator.models import expressions
 from task_coordinator.models.fields import InstantField
 from task_coordinator.models.job import Job
-from task_coordinator.store.attempts import claiming
 from task_coordinator.values.statuses import Need, Status
 
 
@@ -52,12 +52,12 @@ class Dependency(models.Model):
             models.Index(fields=["parent", "state"], name="tc_dependency_parent"),
             models.Index(fields=["id"], name="tc_dependency_check", condition=Q(state="check")),
             models.Index(
-                *(F("method"), claiming.rank(), F("job"), F("id")),
+                *(F("method"), expressions.rank(), F("job"), F("id")),
                 name="tc_dependency_check_order",
                 condition=Q(state="check"),
             ),
             models.Index(
-                *(F("parent"), F("method"), claiming.rank(), F("job"), F("id")),
+                *(F("parent"), F("method"), expressions.rank(), F("job"), F("id")),
                 name="tc_dependency_release_order",
                 condition=Q(state="waiting"),
             ),

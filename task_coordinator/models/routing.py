@@ -5,11 +5,18 @@ from __future__ import annotations
 from typing import Any, Self, TypeVar
 
 from django.db import models, router
-
-from task_coordinator.store.jobs import control
-from task_coordinator.store.tables import Pinned
+from django.db.models.base import ModelState
 
 Method = TypeVar("Method")
+
+
+class Pinned(ModelState):
+    """The state of an instance that stays with its database, whatever the routers say."""
+
+    adding = False
+
+    def __del__(self) -> None:
+        """Django 6.1 would make a cache here only to clear it, once for every job."""
 
 
 class Routed(models.Model):
@@ -38,13 +45,6 @@ def alters_data(method: Method) -> Method:
     """No template calls it. As with Django's delete(), a manager offers it only after all()."""
     vars(method).update(alters_data=True, queryset_only=True)
     return method
-
-
-def change_all(queryset: models.QuerySet[Any], action: control.Action) -> int:
-    """Applies the action to the rows that a queryset selects, on the database that it writes to."""
-    using = queryset._db or router.db_for_write(queryset.model, **queryset._hints)  # type: ignore[attr-defined]
-    ids = list(queryset.using(using).values_list("pk", flat=True))
-    return control.in_batches(using, ids, action, queryset)
 
 
 def as_deleted(model: type[models.Model], count: int) -> tuple[int, dict[str, int]]:

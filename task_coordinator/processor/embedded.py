@@ -6,15 +6,18 @@ import atexit
 import threading
 import time
 from collections.abc import Iterable
+from math import inf
 from typing import Self
 
 from task_coordinator.config import options, registry
 from task_coordinator.processor.runtime import stop_outcomes
-from task_coordinator.processor.runtime.shared_state import GRACE, MOST_SLOTS, SharedState
+from task_coordinator.processor.runtime.shared_state import MOST_SLOTS, SharedState
+from task_coordinator.processor.runtime.stop_policy import GRACE
 from task_coordinator.processor.runtime.threads import is_processor_thread, new_thread
 from task_coordinator.processor.runtime.waker import Waker
 from task_coordinator.processor.upkeep.recovery import WorkerExit
-from task_coordinator.processor.upkeep.upkeep import Upkeep, WorkerHandle
+from task_coordinator.processor.upkeep.upkeep import Upkeep
+from task_coordinator.processor.upkeep.workers import WorkerHandle
 from task_coordinator.processor.worker.dispatcher import WorkerLimits
 from task_coordinator.processor.worker.worker import Worker
 from task_coordinator.scheduler import Scheduler
@@ -66,9 +69,7 @@ class Processor:
         if self._running is None:
             return
         thread, (shared, waker) = self._running
-        if limit is not None:
-            shared.abort_at = time.monotonic() + limit.total_seconds()
-        shared.stopping = shared.draining = True
+        shared.shut_down(inf if limit is None else time.monotonic() + limit.total_seconds())
         waker.wake()
         # A handler or receiver that stops its own processor would wait for itself.
         if not is_processor_thread():
@@ -81,19 +82,19 @@ class Processor:
     def _run(self, upkeep: Upkeep, handle: WorkerHandle) -> None:
         shared = handle.shared
         worker = Worker(upkeep.using, self._handlers, upkeep.id, 1, *handle, WorkerLimits(), False)
-        upkeep.add_worker(1, handle)
+        upkeep.workers.add(1, handle)
         upkeep.start()
         worker.start()
         try:
             while worker.watch():
                 upkeep.watch()
-                if upkeep.has_died or shared.stopping:
-                    shared.stopping = shared.draining = True
-                    upkeep.wind_down()
-                if shared.abort_at and time.monotonic() > shared.abort_at + 2 * GRACE:
+                if upkeep.has_died or shared.is_shutting_down:
+                    shared.shut_down()
+                    upkeep.stop_ticking()
+                if time.monotonic() > shared.abort_at + 2 * GRACE:
                     break
         finally:
-            shared.draining = True
+            shared.drain()
             worker.close()
             upkeep.note_exit(
                 WorkerExit(1, stop_outcomes.PROCESSOR_LOST, shared.started(), fault=shared.fault)

@@ -1,100 +1,182 @@
-"""The state machine. Each function gives the columns that one transition writes.
+"""The state machine. Nothing else writes a job's status or its turn.
 
-    add ─┬─▶ scheduled ──promote──▶ ready ──claim──▶ running ──succeed──▶ succeeded
-         │      ▲    └──promote──┐   ▲  ▲               │ └──────end────▶ failed, timed-out
-         │   unblock             ▼   │  └───hand_back───┤                    or cancelled
-         └──▶ blocked ◀──────────┴─take_turn            └─back_off, snooze─▶ scheduled
+    first_status ─▶ scheduled ──PROMOTE──▶ ready ──claim──▶ running ──SUCCEED──▶ succeeded
+         │            ▲    └──PROMOTE─┐    ▲  ▲               │ └───────END────▶ failed, timed-out
+         │         UNBLOCK            ▼    │  └───HAND_BACK───┤                     or cancelled
+         └────────▶ blocked ◀─────────┴─TAKE_TURN             └─BACK_OFF, SNOOZE─▶ scheduled
 
-`cancel` ends any waiting job, `reschedule` moves it, and `retry` reopens an unsuccessful one.
-Nothing else decides a status. The two that run for every job are SQL.
+CANCEL ends a waiting job, RESCHEDULE moves it, and RETRY reopens an unsuccessful one. The claim is
+a statement of its own, `attempts/claim.sql`.
+
+A blocked job that has a turn is in its serial key's line. One without waits for other jobs.
+
+    none ──PROMOTE──▶ asking ──WAIT_IN_LINE──▶ waiting ──TAKE_TURN──▶ held ──LEAVE_LINE──▶ none
+                         ▲───────────ASK──────────┘
+
+A transition changes only rows that are in one of its source statuses. One that an attempt makes is
+also fenced: the row must still have the token of that attempt's claim.
 """
 
-from datetime import datetime, timedelta
-from typing import Any, TypeAlias
+from __future__ import annotations
 
-from django.db.models import Case, F, When
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
-Changes: TypeAlias = dict[str, Any]
+from task_coordinator.db import database
+from task_coordinator.store import wakeups
+from task_coordinator.values.statuses import UNSUCCESSFUL, WAITING, Status, Turn, sql_list
+
+#: Whether a serial key or another job may wait for this one.
+_IS_AWAITED = "(awaited OR turn IS NOT NULL)"
 
 
-def add(run_at: datetime, serial_key: str | None, has_needs: bool, now: datetime) -> str:
+class Moved(NamedTuple):
+    """A job after a transition."""
+
+    id: int
+    method: str
+    status: str
+    attempt: int
+    #: Whether the promoter now has work because of it.
+    concerns_promoter: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Transition:
+    sources: Collection[str]
+    changes: str
+    condition: str = "true"
+    #: Whether it wakes those who can act on the job in its new state.
+    wakes: bool = True
+
+    def apply(self, using: str, ids: Collection[int], **values: Any) -> list[Moved]:
+        """For jobs that the caller has locked. The values are the same for all."""
+        rows = database(using).run(self._for_all, ids=[*ids], **values) if ids else []
+        return self._wake(using, rows)
+
+    def apply_each(self, using: str, rows: Sequence[dict[str, Any]]) -> list[Moved]:
+        """Each row has a job's `id`, and its own values."""
+        return self._wake(using, database(using).update_each(self._for_one, rows) if rows else [])
+
+    @cached_property
+    def returning_is_awaited(self) -> str:
+        """The statement for one job, for a caller that runs it and sends its own wake-ups."""
+        return self._update("id = :id", _IS_AWAITED)
+
+    @cached_property
+    def _for_one(self) -> str:
+        return self._update("id = :id")
+
+    @cached_property
+    def _for_all(self) -> str:
+        return self._update("id = ANY(:ids::bigint[])")
+
+    def _update(self, target: str, returning: str = "") -> str:
+        concerns_promoter = f"""CASE WHEN finished_at IS NOT NULL THEN {_IS_AWAITED}
+            ELSE status IN ('{Status.SCHEDULED}', '{Status.BLOCKED}') END"""
+        return f"""UPDATE task_coordinator_job SET {self.changes}
+            WHERE {target} AND status || '' IN {sql_list(self.sources)} AND ({self.condition})
+            RETURNING {returning or f"id, method, status, attempt, {concerns_promoter}"}"""
+
+    def _wake(self, using: str, rows: list[Any]) -> list[Moved]:
+        moved = [*map(Moved._make, rows)]
+        if self.wakes:
+            topics = {job.method for job in moved if job.status == Status.READY}
+            topics |= {wakeups.PROMOTE for job in moved if job.concerns_promoter}
+            wakeups.send(using, *topics)
+        return moved
+
+
+def first_status(is_due: bool, has_serial_key: bool, has_needs: bool) -> tuple[str, str | None]:
+    """A new job's status and turn."""
     if has_needs:
-        return "blocked"
-    if run_at > now:
-        return "scheduled"
-    return "blocked" if serial_key else "ready"
+        return Status.BLOCKED.value, None
+    if not is_due:
+        return Status.SCHEDULED.value, None
+    return (
+        (Status.BLOCKED.value, Turn.ASKING.value) if has_serial_key else (Status.READY.value, None)
+    )
 
 
-def add_sql(is_later: str, is_serial: bool) -> dict[str, str]:
-    """`add`, for a job with no dependencies."""
-    if not is_serial:
-        return {"status": f"CASE WHEN {is_later} THEN 'scheduled' ELSE 'ready' END"}
-    return {
-        "status": f"CASE WHEN {is_later} THEN 'scheduled' ELSE 'blocked' END",
-        "turn": f"CASE WHEN {is_later} THEN NULL ELSE 'asking' END",
-    }
+def waiting_status(has_needs: bool) -> str:
+    """The `status` for RESCHEDULE and RETRY. PROMOTE takes a job on from there."""
+    return Status.BLOCKED if has_needs else Status.SCHEDULED
 
 
-def unblock() -> Changes:
-    """Its dependencies are met. `promote` takes it on from here."""
-    return {"status": "scheduled"}
+# By the promoter
+
+_JOINS_LINE = "serial_key IS NOT NULL AND turn IS NULL"
+
+UNBLOCK = Transition([Status.BLOCKED], f"status = '{Status.SCHEDULED}'", "turn IS NULL")
+PROMOTE = Transition(
+    [Status.SCHEDULED],
+    f"""status = CASE WHEN {_JOINS_LINE} THEN '{Status.BLOCKED}' ELSE '{Status.READY}' END,
+    turn = CASE WHEN {_JOINS_LINE} THEN '{Turn.ASKING}' ELSE turn END""",
+    "run_at <= statement_timestamp()",
+)
+
+# In a serial key's line
+
+TAKE_TURN = Transition(
+    [Status.BLOCKED, Status.SCHEDULED], f"status = '{Status.READY}', turn = '{Turn.HELD}'"
+)
+WAIT_IN_LINE = Transition(WAITING, f"turn = '{Turn.WAITING}'", wakes=False)
+ASK = Transition([Status.BLOCKED], f"turn = '{Turn.ASKING}'", "turn IS NOT NULL")
+LEAVE_LINE = Transition(Status.values, "turn = NULL", "turn IS NOT NULL", wakes=False)
+
+# By a caller
+
+CANCEL = Transition(
+    WAITING,
+    f"""status = '{Status.CANCELLED}', finished_at = statement_timestamp(), error = :reason,
+    dedupe_key = NULL""",
+)
+#: The job stays running until its worker has stopped the handler.
+REQUEST_CANCEL = Transition([Status.RUNNING], "cancel_requested = true")
+RESCHEDULE = Transition(
+    WAITING,
+    """status = :status::text, run_at = :run_at::timestamptz,
+    expires_at = :expires_at::timestamptz""",
+)
+#: One more attempt. A job that never started keeps all that its handler allows.
+RETRY = Transition(
+    UNSUCCESSFUL,
+    """status = :status, run_at = statement_timestamp(), retries = NULLIF(attempt, 0),
+    finished_at = NULL, expires_at = NULL, cancel_requested = false, claim = NULL""",
+)
 
 
-def promote_sql() -> str:
-    """It is due. With a serial key it joins that key's line, unless it still has the turn."""
-    joins_line = "serial_key IS NOT NULL AND turn IS NULL"
-    return f"""status = CASE WHEN {joins_line} THEN 'blocked' ELSE 'ready' END,
-        turn = CASE WHEN {joins_line} THEN 'asking' ELSE turn END"""
+# By an attempt
 
 
-def take_turn() -> Changes:
-    return {"status": "ready", "turn": "held"}
+def _fenced(changes: str) -> Transition:
+    """A running row that was made by hand has no token, and must be recoverable all the same."""
+    return Transition([Status.RUNNING], changes, "claim IS NOT DISTINCT FROM :token::bigint")
 
 
-def claim_sql(now: str) -> str:
-    # Without its dedupe key, a job that comes back cannot collide with a newer twin.
-    return f"""status = 'running', attempt = attempt + 1, started_at = {now}, dedupe_key = NULL,
-        claim = %(token)s, processor = %(processor)s, worker = %(worker)s"""
+_RESULT = "result = :result::jsonb, error = COALESCE(:error::text, '')"
+# `claim` is the token, or NULL to revoke it. A row that keeps it can be recorded twice safely.
+_SETBACK = f"{_RESULT}, started_at = :started_at::timestamptz, claim = :claim::bigint"
+_DUE_AGAIN = f"""run_at = :run_at::timestamptz, expires_at = NULL,
+    status = CASE WHEN :run_at::timestamptz > statement_timestamp()
+        THEN '{Status.SCHEDULED}' ELSE '{Status.READY}' END"""
 
-
-def succeed_sql(result: str, note: str, started_at: str, finished_at: str) -> str:
-    return f"""status = 'succeeded', result = {result}, error = {note},
-        started_at = {started_at}, finished_at = {finished_at}"""
-
-
-def hand_back(attempt: int) -> Changes:
-    """It was claimed and never started, so the attempt is not counted."""
-    return {"status": "ready", "attempt": attempt - 1, "started_at": None, "claim": None}
-
-
-def back_off(now: datetime, delay: timedelta) -> Changes:
-    """The attempt failed or timed out, and another is allowed."""
-    return {"status": "scheduled" if delay else "ready", "run_at": now + delay, "expires_at": None}
-
-
-def snooze(now: datetime, delay: timedelta, attempt: int) -> Changes:
-    return back_off(now, delay) | {"attempt": attempt - 1}
-
-
-def end(status: str, now: datetime) -> Changes:
-    """The last attempt failed, timed out or was cancelled."""
-    return {"status": status, "finished_at": now}
-
-
-def cancel(now: datetime, reason: str) -> Changes:
-    return end("cancelled", now) | {"error": reason, "dedupe_key": None}
-
-
-def reschedule(run_at: datetime, has_needs: bool) -> Changes:
-    return {"status": "blocked" if has_needs else "scheduled", "run_at": run_at}
-
-
-def retry(now: datetime, has_needs: bool) -> Changes:
-    return reschedule(now, has_needs) | {
-        # One more attempt. A job that never started keeps all that its handler allows.
-        "retries": Case(When(attempt__gt=0, then=F("attempt")), default=None),
-        "finished_at": None,
-        "expires_at": None,
-        "cancel_requested": False,
-        "claim": None,
-    }
+#: Its times are microseconds from the claim, which set `started_at`.
+SUCCEED = _fenced(
+    f"""status = '{Status.SUCCEEDED}', {_RESULT},
+    started_at = started_at + :start::bigint * interval '1 microsecond',
+    finished_at = started_at + :end::bigint * interval '1 microsecond'"""
+)
+#: The last attempt failed, timed out or was cancelled.
+END = _fenced(f"status = :status::text, finished_at = :finished_at::timestamptz, {_SETBACK}")
+#: The attempt failed or timed out, and another is allowed.
+BACK_OFF = _fenced(f"{_DUE_AGAIN}, {_SETBACK}")
+SNOOZE = _fenced(f"{_DUE_AGAIN}, attempt = attempt - 1, params = COALESCE(:params::jsonb, params)")
+#: It was claimed and never started, so the attempt is not counted.
+HAND_BACK = _fenced(
+    f"status = '{Status.READY}', attempt = attempt - 1, started_at = NULL, claim = NULL"
+)
+REPORT_PROGRESS = _fenced("progress = :progress::jsonb")
+MARK_AWAITED = _fenced("awaited = true")

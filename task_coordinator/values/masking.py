@@ -16,16 +16,24 @@ from django.views.debug import SafeExceptionReporterFilter, get_default_exceptio
 _NAME = r"[\w.\[\]%-]{1,100}"
 # A password may hold an "@", so the credentials reach to the last one before the path.
 _CREDENTIALS = re.compile(r"(?<=://)[^\s/?#]+(?=@)")
-_BEARER = re.compile(r"(?<=\bBearer )[\w.~+/=-]+")
-#: Each finds a `name`, and a `value` at the end of the match.
-_NAMED_VALUES = [
-    re.compile(rf"""[?&#](?P<name>{_NAME})=(?P<value>[^\s&#?"'<>]+)"""),
-    re.compile(r"\b(?P<name>authorization|cookie|x-[\w-]{1,100}): +(?P<value>.+)", re.IGNORECASE),
-    re.compile(
-        rf"""(["'])(?P<name>{_NAME})\1: ?b?(?P<quote>["'])(?P<value>(?:\\.|(?!(?P=quote)).)+)"""
-    ),
-    re.compile(r"\b(?P<name>password)=(?P<value>[^\s&,;)]+)", re.IGNORECASE),
-]
+_BEARER = re.compile(r"(?<=\bBearer )[\w.~+/=-]+|(?<=\bbearer )(?=[a-z]{0,30}[A-Z0-9])[\w.~+/=-]+")
+_QUOTED = re.compile(r"""b?(["'])(?P<value>(?:\\.|(?!\1).)+)""")
+_REST_OF_LINE = re.compile(r"(?P<value>.+)")
+_WORD = re.compile(r"""(?P<value>[^\s&#?,;)"'<>]+)""")
+#: Each pattern finds a name, up to where its value begins. The first form that fits is the value's.
+_NAMES_IN_TEXT = {
+    # A field of a URL's query.
+    re.compile(rf"[?&#](?P<name>{_NAME})="): [re.compile(r"""(?P<value>[^\s&#?"'<>]+)""")],
+    # A header. Its name has a hyphen or is well known, unlike an exception's such as KeyError.
+    re.compile(r"(?i)(?<![\w-])(?P<name>authorization|cookie|\w{1,50}-[\w-]{1,50}): *"): [
+        _REST_OF_LINE
+    ],
+    # A dict's key, or the first of a pair.
+    re.compile(rf"""(["'])(?P<name>{_NAME})\1: ?"""): [_QUOTED],
+    re.compile(rf"""[(\[]b?(["'])(?P<name>{_NAME})\1, ?"""): [_QUOTED],
+    # A connection string, or an environment variable.
+    re.compile(r"(?i)(?P<name>password|secret|token)="): [_QUOTED, _WORD],
+}
 
 
 def stars() -> str:
@@ -45,8 +53,8 @@ def masked(value: Any) -> Any:
 
 def masked_text(text: str) -> str:
     text = _BEARER.sub(lambda _: stars(), _CREDENTIALS.sub(_masked_credentials, text))
-    for pattern in _NAMED_VALUES:
-        text = pattern.sub(_masked_value, text)
+    for names, forms in _NAMES_IN_TEXT.items():
+        text = _masked_values(text, names, forms)
     return text
 
 
@@ -83,10 +91,15 @@ def _masked_credentials(found: re.Match[str]) -> str:
     return f"{user}:{stars()}" if password not in ("", "x-oauth-basic") else stars()
 
 
-def _masked_value(found: re.Match[str]) -> str:
-    if not is_secret(found["name"]):
-        return found[0]
-    return found[0].removesuffix(found["value"]) + stars()
+def _masked_values(text: str, names: re.Pattern[str], forms: list[re.Pattern[str]]) -> str:
+    parts, kept_from, position = [], 0, 0
+    while name := names.search(text, position):
+        position = name.end()
+        values = (form.match(text, position) for form in forms if is_secret(name["name"]))
+        if value := next(filter(None, values), None):
+            parts += [text[kept_from : value.start("value")], stars()]
+            kept_from = position = value.end()
+    return "".join(parts) + text[kept_from:]
 
 
 def _djangos_filter() -> SafeExceptionReporterFilter:

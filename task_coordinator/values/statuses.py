@@ -1,5 +1,7 @@
 """The states of a job, of its place in a serial key's line, and of a dependency."""
 
+from collections.abc import Iterable
+
 from django.db.models import TextChoices
 from django.utils.translation import gettext_lazy as _
 
@@ -15,11 +17,22 @@ class Status(TextChoices):
     CANCELLED = "cancelled", _("Cancelled")
 
 
-WAITING = ("scheduled", "blocked", "ready")
-UNFINISHED = (*WAITING, "running")
-FAILURES = ("failed", "timed-out")
-UNSUCCESSFUL = (*FAILURES, "cancelled")
-FINAL = ("succeeded", *UNSUCCESSFUL)
+WAITING: tuple[str, ...] = (Status.SCHEDULED, Status.BLOCKED, Status.READY)
+UNFINISHED: tuple[str, ...] = (*WAITING, Status.RUNNING)
+FAILURES: tuple[str, ...] = (Status.FAILED, Status.TIMED_OUT)
+UNSUCCESSFUL: tuple[str, ...] = (*FAILURES, Status.CANCELLED)
+FINAL: tuple[str, ...] = (Status.SUCCEEDED, *UNSUCCESSFUL)
+
+
+def sql_list(statuses: Iterable[str]) -> str:
+    return "(" + ", ".join(f"'{Status(status)}'" for status in statuses) + ")"
+
+
+def sql_is(status: str) -> str:
+    """It also repeats the condition of the partial index that holds the status."""
+    condition = f"status = '{Status(status)}'"
+    is_ready = status == Status.READY
+    return condition if is_ready else f"{condition} AND NOT (status = '{Status.READY}')"
 
 
 class Turn(TextChoices):

@@ -5,6 +5,7 @@ from django.test import Client
 from task_coordinator.admin import job_actions
 from task_coordinator.health import selection
 from task_coordinator.models import Job
+from tests import settings
 from tests.health.rows import ago, many
 from tests.support.factories import IntervalLockFactory, JobFactory
 
@@ -148,6 +149,9 @@ def test_way_back_stays_on_the_site(admin_client):
     assert response.url == page_of(job)
 
 
+WITH_ADMIN = {
+    name: getattr(settings, name) for name in ("INSTALLED_APPS", "MIDDLEWARE", "ROOT_URLCONF")
+}
 SITE_WITH_ROWS_THAT_POINT_TO_JOBS = """
 from django.contrib.auth.models import Permission, User
 from django.db import connection, models, transaction
@@ -180,6 +184,6 @@ with connection.schema_editor() as editor:
 
 @pytest.mark.postgres
 def test_deleting_respects_the_sites_own_rows(site):
-    process = site.python(SITE_WITH_ROWS_THAT_POINT_TO_JOBS)
+    process = site.python(SITE_WITH_ROWS_THAT_POINT_TO_JOBS, settings=WITH_ADMIN)
     process.wait(60)
     assert process.returncode == 0, process.output

@@ -2,7 +2,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from task_coordinator.db import batching, clock
+from task_coordinator.db import batching, clock, database
 from task_coordinator.health import throughput
 from task_coordinator.health.figures import Count
 from task_coordinator.health.report import report
@@ -68,7 +68,7 @@ def test_old_tallies_are_pruned_and_totals_kept():
     ended("succeeded", ago(minutes=5))
     tally()
     with clock.running_ahead(48 * HOUR):
-        ended("succeeded", clock.now("default") - MINUTE)
+        ended("succeeded", database("default").now() - MINUTE)
         tally()
     assert sorted(Tally.objects.values_list("span", "jobs")) == [(0, 2), (60, 1), (3600, 1)]
 

@@ -113,3 +113,29 @@ def test_failing_chore_keeps_its_connection_and_is_logged_once(site, ledger, ref
     wait_for_status(running, "cancelled", timeout=5)
     wait_until(lambda: CAUSE in problems(site))
     assert processor.output.count(CAUSE) == 1
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"delay": "1ms"}, {"expires": "1ms"}, {"serial_key": "stuck"}], ids=str
+)
+def test_waiting_job_that_cannot_be_moved_on_holds_up_no_other(site, refuse, keywords):
+    stuck = schedule("fail", **keywords)
+    refuse("UPDATE", f"NEW.id = {stuck.pk}")
+    others = [schedule("echo", delay="1ms"), schedule("echo", serial_key="k")]
+    others += [schedule("echo", after=others), schedule("fail", expires="1ms")]
+
+    with Processor():
+        for job in others:
+            wait_for_status(job, "succeeded", "cancelled", timeout=10)
+        wait_until(lambda: CAUSE in problems(site))
+
+
+def test_method_whose_outcomes_are_all_refused_is_not_run_to_its_end(site, ledger, refuse):
+    refuse("UPDATE", "NEW.method = 'echo' AND NEW.status = 'succeeded'")
+    schedule_many("echo", [{}] * 150, priority=1)
+    other = schedule("fail")
+
+    site.start(*ONE)
+
+    wait_for_status(other, "failed")
+    assert ledger.count("start", method="echo") < 150

@@ -66,6 +66,8 @@ def test_waiting_for_a_limit_takes_no_slot_and_spins_no_loop(site, ledger, monke
     schedule_many("limited", [{}] * 5, priority=100)
     embed(site)
     assert schedule("free").wait("30s").status == "succeeded"
+    ledger.wait("start", method="limited")
+    assert asked
     asked.clear()
     holds_for(lambda: len(asked) < 10 and ledger.count("start", method="limited") <= 1, 1)
 

@@ -306,7 +306,7 @@ def test_stopping_processor_waits_for_the_database_to_save_an_outcome(site, ledg
 @pytest.mark.parametrize(
     ("module", "chore", "role"),
     [
-        ("upkeep.timekeeping", "Promoter", "coordinator"),
+        ("upkeep.timekeeping", "Promotion", "coordinator"),
         ("worker.dispatcher", "Dispatcher", "dispatcher"),
     ],
 )

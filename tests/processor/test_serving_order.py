@@ -10,7 +10,7 @@ from django.utils import timezone
 from task_coordinator import Processor, schedule, schedule_many
 from task_coordinator.exceptions import UnknownMethod
 from task_coordinator.models import Job
-from task_coordinator.processor.worker import dispatcher, ready_methods
+from task_coordinator.processor.worker import claim_policy, dispatcher
 from tests.support import holds_for, wait_for_status, wait_until
 from tests.support.factories import JobFactory
 from tests.testapp.unruly import entry
@@ -92,7 +92,7 @@ def test_slow_job_does_not_hold_up_the_quick_ones_behind_it(site, ledger, retrie
 
 
 def test_timeout_runs_from_the_real_start(site, ledger, monkeypatch):
-    monkeypatch.setattr(ready_methods, "PREFETCH_SECONDS", 60)
+    monkeypatch.setattr(claim_policy, "PREFETCH_SECONDS", 60)
     monkeypatch.setattr(dispatcher, "HAND_BACK_AFTER", 60)
     site.configure(JOB_HANDLERS={"hold": entry("hold", retries=1)})
     ledger.open_gate("open")

@@ -8,10 +8,11 @@ import pytest
 from django.db import connections, transaction
 
 from task_coordinator.config import registry
-from task_coordinator.db import clock, sessions
+from task_coordinator.db import clock, database, own_database
 from task_coordinator.models import Job
+from task_coordinator.models.attempt_context import AttemptContext
 from task_coordinator.store.attempts import claiming, recording
-from task_coordinator.store.attempts.claims import AttemptContext, Outcome
+from task_coordinator.store.attempts.claims import Kind, Outcome
 from task_coordinator.store.cluster import leases
 from task_coordinator.store.jobs import retention
 from task_coordinator.store.waiting import lost_marks, promoter
@@ -54,11 +55,11 @@ class Driver(contextlib.ExitStack):
     def claim(self, method="echo", most=1000):
         """Promotes, then claims what is ready."""
         self.promote()
-        return self.request(method, most).claims
+        return [*self.request(method, most).claims]
 
     def end(self, claims, kind="succeeded", **details):
         for claim in claims:
-            claim.outcome = Outcome(kind, **details)
+            claim.outcome = Outcome(Kind(kind), **details)
         return recording.record(DB, claims)
 
     def run(self, method="echo", kind="succeeded", **details):
@@ -78,7 +79,7 @@ class Driver(contextlib.ExitStack):
         self.enter_context(clock.running_ahead(timedelta(**duration)))
 
     def now(self):
-        return clock.now(DB)
+        return database(DB).now()
 
 
 @pytest.fixture
@@ -97,9 +98,10 @@ def background(transactional_db):
 @contextlib.contextmanager
 def own_session():
     usual = connections[DB]
-    own = sessions.take_over(DB, "test")
+    db = own_database(DB, "test")
+    own = connections[DB] = db.connection
     try:
-        sessions.connect(own)
+        db.connect()
         yield own
     finally:
         own.close()

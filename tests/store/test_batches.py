@@ -6,10 +6,10 @@ from datetime import timedelta
 import pytest
 
 from task_coordinator import every, schedule, schedule_many
-from task_coordinator.db import batching
+from task_coordinator.db import batching, compat
 from task_coordinator.models import IntervalLock, Job
 from task_coordinator.store.schedules import ticks
-from task_coordinator.store.waiting import due, promoter
+from task_coordinator.store.waiting import promoter
 
 from .driver import DB, ids, statuses
 
@@ -122,7 +122,8 @@ def test_every_old_job_is_pruned(driver, crowd):
     schedule_many("echo", crowd)
     driver.run()
     driver.skip(days=15)
-    assert sum(driver.prune()) == len(crowd)
+    sizes = driver.prune()
+    assert sum(sizes) == len(crowd) and max(sizes) <= batching.ROWS
 
 
 def test_every_schedule_ticks_once(driver, crowd):
@@ -140,7 +141,7 @@ def test_one_sweep_finds_every_dependant_of_a_parent_that_was_deleted_in_sql(dri
     parent = schedule("echo")
     children = schedule_many("echo", crowd, after=parent)
     driver.promote()
-    due.erase(Job.objects.filter(pk=parent.pk))
+    compat.erase(Job.objects.filter(pk=parent.pk))
 
     driver.sweep()
     driver.promote()

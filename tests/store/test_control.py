@@ -1,13 +1,16 @@
 from datetime import datetime, timedelta
 
 import pytest
-from django.db.models import ProtectedError
+from django.db import connection
+from django.db.models import ProtectedError, Window
+from django.db.models.functions import RowNumber
 from django.db.models.signals import pre_delete
+from django.test.utils import CaptureQueriesContext
 
 from task_coordinator import schedule, signals
 from task_coordinator.exceptions import InvalidTransition, InvalidValue
 from task_coordinator.models import Attempt, Job
-from task_coordinator.store.attempts import recording
+from task_coordinator.store.attempts import progress
 from task_coordinator.values.statuses import Status
 from tests.support import handler, holds_for, wait_until
 from tests.support.factories import IntervalLockFactory, JobFactory
@@ -140,11 +143,11 @@ def test_progress_is_saved_only_for_the_attempt_that_holds_the_claim(driver):
     [claim] = driver.claim()
     reports = driver.claimant.context.progress
     claim.job.set_progress(1, 4, "Row\0")
-    recording.save_progress(DB, reports)
+    progress.save(DB, reports)
     driver.end([claim], "failed")
     job.retry()
     claim.job.set_progress(2, 4)
-    recording.save_progress(DB, reports)
+    progress.save(DB, reports)
     job.refresh_from_db()
     assert (job.progress["done"], job.progress["total"]) == (1, 4)
     assert job.progress["message"].startswith("Row")
@@ -253,3 +256,17 @@ def test_deleting_paused_schedules_passes_over_one_that_is_resumed_meanwhile(cal
     wait_until(is_anyone_waiting_for_a_lock)
     resumer.end(commit=True)
     assert deleting.result(30) == (0, {})
+
+
+def test_queryset_with_a_window_filter_reaches_all_its_jobs(db, small_batches):
+    first, *_ = [schedule("echo") for _ in range(8)]
+    numbered = Job.objects.annotate(n=Window(RowNumber(), partition_by="method", order_by="id"))
+    assert numbered.filter(n__gt=1).cancel() == 7
+    assert statuses(first) == ["ready"]
+
+
+def test_list_of_ids_is_not_sent_again_for_each_batch(db, small_batches):
+    ids = [schedule("echo").pk for _ in range(12)]
+    with CaptureQueriesContext(connection) as queries:
+        assert Job.objects.filter(pk__in=[*ids, 987654321], status="ready").cancel() == 12
+    assert sum("987654321" in query["sql"] for query in queries) == 1

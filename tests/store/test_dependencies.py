@@ -155,4 +155,5 @@ def test_dependencies_can_be_counted_by_status_and_are_listed_oldest_first(drive
 
     assert dict(counts) == {"succeeded": 2, "ready": 3}
     assert len(child.dependencies.values("status").distinct()) == 2
+    assert len(child.dependencies.distinct().values_list("status")) == 2
     assert list(child.dependencies) == list(child.dependencies.annotate(n=F("id"))) == parents

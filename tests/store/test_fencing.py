@@ -4,13 +4,12 @@ from dataclasses import replace
 from datetime import timedelta
 
 import pytest
-from django.db import connection
 from django.utils import timezone
 
 from task_coordinator.config import registry
 from task_coordinator.execution import calling
 from task_coordinator.models import Job
-from task_coordinator.store.attempts import overruns, recording, successes
+from task_coordinator.store.attempts import overruns, progress, recording, successes
 from task_coordinator.store.attempts.claims import UNSTARTED, Claim, Outcome
 from task_coordinator.values.payloads import Encoded
 from tests.support import handler
@@ -58,8 +57,8 @@ def test_late_outcome_of_a_lost_claim_changes_nothing(outcome, successor):
     before = everything(job)
 
     assert recording.record("default", [late]).lost == [late]
-    assert successes.record(connection, [claim_on(job, 7, OUTCOMES["success"])]).total == 0
-    recording.save_progress("default", {(job.pk, 7): {"done": 1}})
+    assert successes.record("default", [claim_on(job, 7, OUTCOMES["success"])]).rows == 0
+    progress.save("default", {(job.pk, 7): {"done": 1}})
 
     assert everything(job) == before
 
@@ -91,11 +90,11 @@ def test_warning_of_an_overrun_waits_for_a_claim_that_starts(ledger):
     recording.record("default", [claim_on(stuck, 7, replace(TIMED_OUT, abandoned=True))])
     successor = JobFactory(status="running", claim=8, serial_key="a", started_at=timezone.now())
     never_started, started, next_one = (claim_on(successor, 8, UNSTARTED) for _ in range(3))
-    overruns.mark(connection, [never_started])
+    overruns.detect("default", [never_started])
 
     with hearing():
         for claim in (started, next_one):
-            overruns.mark(connection, [claim])
+            overruns.detect("default", [claim])
             calling.run(claim, calling.Guard())
 
     events = [entry.event for entry in ledger.entries() if entry.event in SIGNALS]
@@ -109,7 +108,7 @@ def test_abandoned_attempt_cannot_change_its_jobs_progress(delay):
     recording.record("default", [claim_on(job, 7, abandoned)])
     before = everything(job)
 
-    recording.save_progress("default", {(job.pk, 7): {"done": 1}})
+    progress.save("default", {(job.pk, 7): {"done": 1}})
 
     assert everything(job) == before
 

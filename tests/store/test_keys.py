@@ -253,3 +253,16 @@ def test_dedupe_key_makes_one_job_if_the_other_transaction_ends_in_time(callers,
     job = waiting.result(30)
     second.end(commit=True)
     assert list(Job.objects.values_list("id", "params")) == [(job.pk, {"n": 2})]
+
+
+@pytest.mark.postgres
+def test_new_params_reach_a_second_job_too(callers):
+    schedule("echo", {"n": 1}, dedupe_key="k")
+    caller = callers()
+    caller.do(Job.objects.select_for_update().get)
+    schedule("echo", {"n": 2}, dedupe_key="k")
+    caller.end(commit=True)
+
+    schedule("echo", {"n": 3}, dedupe_key="k")
+
+    assert [job.params for job in Job.objects.all()] == [{"n": 3}] * 2

@@ -41,7 +41,7 @@ def test_rate_limit_is_a_sliding_window_and_tells_when_it_has_room(driver, limit
     assert len(driver.claim(most=2)) == 2
     driver.skip(minutes=6)
     assert len(driver.claim()) == 3
-    assert driver.request("echo").retry_in == pytest.approx(240, abs=30)
+    assert driver.request("echo").full.retry_in == pytest.approx(240, abs=30)
     driver.skip(minutes=4)
     assert [len(driver.claim()), len(driver.claim())] == [2, 0]
     driver.skip(minutes=6)

@@ -24,9 +24,8 @@ from task_coordinator.config import registry
 from task_coordinator.exceptions import InvalidTransition
 from task_coordinator.execution import outcomes
 from task_coordinator.models import Job
-from task_coordinator.store.attempts import recording
+from task_coordinator.store.attempts import recording, running
 from task_coordinator.store.attempts.claims import Outcome
-from task_coordinator.store.cluster import leases
 from task_coordinator.store.waiting import promoter
 from task_coordinator.values.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING
 from tests.support import batches, handler
@@ -149,7 +148,7 @@ class Queue(RuleBasedStateMachine):
     @rule()
     def crash(self):
         processor, recovered = self.driver.claimant.processor, 0
-        while found := leases.held_by(DB, registry.known(), processor, [1]):
+        while found := running.held_by(DB, registry.known(), processor, [1]):
             for claim in found:
                 outcomes.conclude(claim, Outcome("timed-out"))
             assert recording.record(DB, found, revoke=True).saved == found
@@ -209,9 +208,9 @@ class Queue(RuleBasedStateMachine):
     def guarantees_hold(self):
         before, self.rows = self.rows, {job.pk: job for job in Job.objects.order_by("id")}
         rows = self.rows.values()
-        running = [row for row in rows if row.status == "running"]
-        assert sorted(claim.id for claim in self.claims) == [row.pk for row in running]
-        assert sum(row.method == "retried" for row in running) <= 2
+        started = [row for row in rows if row.status == "running"]
+        assert sorted(claim.id for claim in self.claims) == [row.pk for row in started]
+        assert sum(row.method == "retried" for row in started) <= 2
         for row in rows:
             old = before.get(row.pk)
             assert (row.status in FINAL) == (row.finished_at is not None)

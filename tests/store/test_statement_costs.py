@@ -163,10 +163,12 @@ def test_batch_of_a_fan_out_costs_a_batch(background, reading):
         step()
 
 
-def test_batch_of_pruning_costs_a_batch(background, reading):
+def test_batch_of_pruning_costs_a_batch(background, reading, monkeypatch):
+    monkeypatch.setattr(retention, "_BATCH_TIME", 60)
     parents = load("ready", awaited="true")
     link(f"{load('blocked')} + n", f"{parents} + n", "waiting")
     background.skip(days=15)
     sweep = retention.prune(DB)
-    with reading(1000, "pruning"):
-        assert next(sweep) > 0
+    next(size for size in sweep if size >= 64)
+    with reading(15 * 4 * 64, "pruning"):
+        assert next(sweep) >= 64

@@ -4,8 +4,8 @@ import pytest
 from django.db import connection
 
 from task_coordinator import schedule, schedule_many
+from task_coordinator.db import compat
 from task_coordinator.models import Job
-from task_coordinator.store.waiting import due
 
 from .driver import statuses
 
@@ -36,7 +36,7 @@ def test_job_that_is_deleted_in_sql_holds_up_neither_its_line_nor_its_dependants
     holder, second, third = schedule_many("echo", [{}] * 3, serial_key="k")
     needy, tolerant = schedule("echo", after=holder), schedule("echo", after_finished=holder)
     driver.promote()
-    due.erase(Job.objects.filter(pk=holder.pk))
+    compat.erase(Job.objects.filter(pk=holder.pk))
     assert driver.sweep() == 3
     driver.promote()
     assert statuses(second, third, needy, tolerant) == ["ready", "blocked", "cancelled", "ready"]

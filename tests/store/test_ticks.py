@@ -6,10 +6,10 @@ import pytest
 from django.db import connection
 
 from task_coordinator import every
-from task_coordinator.db import clock
 from task_coordinator.models import IntervalLock, Job
 from task_coordinator.processor.upkeep.timekeeping import Ticker
 from task_coordinator.store.schedules import ticks
+from task_coordinator.values import instants
 from task_coordinator.values.durations import NO_LIMIT
 from tests.support import concurrently, handler, wait_until
 from tests.support.factories import IntervalLockFactory, JobFactory
@@ -32,7 +32,7 @@ def tick(minutes, finish=True):
         if not ticks.tick("default", START + minutes * MINUTE, set()):
             return made
         for job in Job.objects.exclude(id__in=before):
-            made.append((clock.aware(job.tick) - START) / MINUTE)
+            made.append((instants.aware(job.tick) - START) / MINUTE)
         if finish:
             finish_runs()
 
@@ -74,7 +74,7 @@ def test_eight_connections_that_race_200_ticks_make_one_job_for_each(transaction
     def race():
         for minute in range(10):
             now = START + minute * MINUTE
-            while (due := ticks.next_tick("default", ())) and due <= now:
+            while (due := ticks.look("default", ()).at) and due <= now:
                 ticks.tick("default", now, set())
             finish_runs()
 
@@ -206,7 +206,7 @@ def test_corrupt_row_is_reported_and_stops_no_other(settings, caplog, corruption
     ticks.tick("default", START, ignored)
     assert Job.objects.get().interval_lock == good
     assert 'The schedule "bad" cannot tick' in caplog.text
-    assert ticks.next_tick("default", ignored) == START + MINUTE
+    assert ticks.look("default", ignored).at == START + MINUTE
 
 
 @pytest.mark.postgres
@@ -216,7 +216,7 @@ def test_time_that_python_cannot_read_stops_no_other():
         "UPDATE task_coordinator_intervallock SET next_run_at = '-infinity'"
     )
     due_at_start()
-    assert ticks.next_tick("default", ()) == START
+    assert ticks.look("default", ()).at == START
     assert tick(0) == [0]
 
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-IMPLIED_MARKERS = {"postgres_server": "postgres", "pgbouncer": "slow"}
+IMPLIED_MARKERS = {"postgres_server": "postgres", "pgbouncer": "slow", "site": "processes"}
 OTHER = {"postgres": "sqlite", "sqlite": "postgres"}
 SHOWN_CHARACTERS = 20_000
 
@@ -31,9 +31,17 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    other = OTHER[config.getoption("database")]
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
-    items[:] = [item for item in items if not item.get_closest_marker(other)]
+    database = config.getoption("database")
+    config.hook.pytest_deselected(items=[item for item in items if not _runs_on(database, item)])
+    items[:] = [item for item in items if _runs_on(database, item)]
+
+
+def _runs_on(database, item):
+    if item.get_closest_marker(OTHER[database]):
+        return False
+    is_marked = item.get_closest_marker("django_db") or item.get_closest_marker(database)
+    uses_database = is_marked or {"db", "transactional_db"} & set(item.fixturenames)
+    return uses_database or database == "postgres"  # A test that needs neither runs once.
 
 
 def pytest_terminal_summary(terminalreporter, config):

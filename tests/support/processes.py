@@ -72,7 +72,8 @@ class Process:
         # One that has left the session is known only through its parent.
         for process in list(self._seen):
             with contextlib.suppress(psutil.Error):
-                self._seen.update(process.children(recursive=True))
+                if process.pid == self.pid or process.ppid() not in {p.pid for p in self._seen}:
+                    self._seen.update(process.children(recursive=True))
         self._seen = set(filter(is_alive, self._seen))
         return sorted(self._seen, key=lambda process: (process.pid != self.pid, process.pid))
 

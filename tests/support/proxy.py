@@ -1,8 +1,9 @@
 """A loopback TCP proxy in front of PostgreSQL that delays, drops and cuts connections.
 
 A fault picks connections by `role`, the last word of the processor's `application_name`
-("dispatcher", "listener", "heartbeat", "coordinator" or "housekeeper"), or takes them all. The kernel
-still acknowledges what the proxy drops, so TCP keepalives notice nothing: only deadlines can.
+("dispatcher", "listener", "heartbeat", "coordinator" or "housekeeper"), or takes them all. The
+kernel still acknowledges what the proxy drops, so TCP keepalives notice nothing: only deadlines
+can.
 """
 
 import contextlib

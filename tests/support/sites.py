@@ -29,6 +29,8 @@ import pickle
 
 from tests.settings import *
 
+# Without the admin, a process starts a fifth sooner.
+INSTALLED_APPS, MIDDLEWARE, ROOT_URLCONF = ["task_coordinator", "tests.testapp"], [], None
 globals().update(pickle.loads({!r}))
 """
 
@@ -124,6 +126,7 @@ class Site(contextlib.ExitStack):
             **os.environ,
             "DJANGO_SETTINGS_MODULE": module.stem,
             "PYTHONPATH": os.pathsep.join([str(self.directory), str(IMPORT_ROOT)]),
+            "PYTHONDONTWRITEBYTECODE": "1",
             "PYTHONUNBUFFERED": "1",
             "PYTHONWARNINGS": "error,ignore::ResourceWarning",
             **(env or {}),

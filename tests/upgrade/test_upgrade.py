@@ -1,8 +1,11 @@
 """What each release stored opens whole in today's code, and migrating disturbs no processor."""
 
+import compileall
 import json
 import os
+import sqlite3
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -18,8 +21,6 @@ RELEASES = {1: "0c3ebc3"}
 CHECKOUT = Path(__file__).resolve().parents[2]
 ECHO = "tests.testapp.handlers.echo"
 SETTINGS = {
-    "INSTALLED_APPS": ["task_coordinator", "tests.testapp"],
-    "ROOT_URLCONF": None,
     "JOB_HANDLERS": {
         "echo": handler("echo", handle_timeout=ECHO),
         "fail": handler("fail", handle_failure=ECHO),
@@ -95,6 +96,7 @@ def old(request, site, database, tmp_path):
     archive = ["git", "-C", CHECKOUT, "archive", request.param, "task_coordinator"]
     files = subprocess.run(archive, stdout=subprocess.PIPE, check=True).stdout
     subprocess.run(["tar", "-x", "-C", tmp_path], input=files, check=True)
+    compileall.compile_dir(tmp_path / "task_coordinator", quiet=1)
     deployment = Deployment(site, database, tmp_path)
     assert "0002" not in deployment.manage("migrate").output
     deployment.run_program("fill")
@@ -169,3 +171,15 @@ def test_migration_that_was_interrupted_can_be_repeated(new):
     new.manage("migrate", "task_coordinator", "0002")
     new.manage("migrate", "task_coordinator", "0001", "--fake")
     assert "0002" in new.manage("migrate", "task_coordinator").output
+
+
+@pytest.mark.sqlite
+def test_migration_that_is_interrupted_on_sqlite_leaves_the_tables_as_they_were(
+    site, new, database
+):
+    new.manage("migrate", "task_coordinator", "0001")
+    with closing(sqlite3.connect(database["NAME"])) as raw:
+        raw.execute("CREATE TABLE tc_job_dedupe (in_the_way)")
+        tables = raw.execute("SELECT sql FROM sqlite_master").fetchall()
+        assert new.spawn("migrate", "task_coordinator").wait() != 0
+        assert raw.execute("SELECT sql FROM sqlite_master").fetchall() == tables

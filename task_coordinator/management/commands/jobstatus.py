@@ -7,7 +7,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from task_coordinator.db import clock
+from task_coordinator.db import database
 from task_coordinator.exceptions import InvalidValue
 from task_coordinator.health import schedules
 from task_coordinator.health.figures import Count, roughly
@@ -15,8 +15,9 @@ from task_coordinator.health.methods import MethodHealth
 from task_coordinator.health.report import MAX_WAIT, Report, report
 from task_coordinator.management.common import add_database_argument, usable_database
 from task_coordinator.models import IntervalLock
-from task_coordinator.store.stats import scans
+from task_coordinator.values import instants
 from task_coordinator.values.durations import parse_duration
+from task_coordinator.values.statuses import Status
 
 #: The most schedules that are listed, in text and in JSON. The admin has them all.
 _LISTED, _LISTED_IN_JSON = 50, 1000
@@ -44,7 +45,7 @@ class Command(BaseCommand):
         using = usable_database(options["database"])
         state = report(using, max_wait)
         stored = IntervalLock.objects.using(using)
-        with scans.following_indexes(using):
+        with database(using).following_indexes():
             most = _LISTED_IN_JSON if options["json"] else _LISTED
             listed = list(schedules.with_last_run(stored).order_by("name")[:most])
         unlisted = stored.count() - most if len(listed) == most else 0
@@ -73,9 +74,12 @@ class Command(BaseCommand):
             [
                 [
                     method.name + " (paused)" * method.is_paused,
-                    method.jobs["ready"],
+                    method.jobs[Status.READY],
                     "-" if method.oldest_wait is None else roughly(method.oldest_wait),
-                    *(method.jobs[status] for status in ("running", "scheduled", "blocked")),
+                    *(
+                        method.jobs[status]
+                        for status in (Status.RUNNING, Status.SCHEDULED, Status.BLOCKED)
+                    ),
                     *(method.failed, method.succeeded_last_hour, method.failed_last_hour),
                 ]
                 for method in state.methods
@@ -88,7 +92,7 @@ class Command(BaseCommand):
                 [
                     processor.lease,
                     f"{processor.slots_in_use} of {processor.lease.slots}",
-                    f"{roughly(state.now - clock.aware(processor.lease.heartbeat_at))} ago",
+                    f"{roughly(state.now - instants.aware(processor.lease.heartbeat_at))} ago",
                     Count(len(processor.lease.methods)),
                 ]
                 for processor in state.processors
@@ -126,7 +130,7 @@ class Command(BaseCommand):
 def _next_tick(schedule: IntervalLock, now: datetime) -> str:
     if schedule.paused:
         return "paused"
-    wait = clock.aware(schedule.next_run_at) - now
+    wait = instants.aware(schedule.next_run_at) - now
     return f"in {roughly(wait)}" if wait >= timedelta(0) else f"{roughly(-wait)} late"
 
 
@@ -178,4 +182,6 @@ def _pick(source: object, names: str) -> dict[str, Any]:
 
 
 def _as_json(value: datetime | timedelta) -> str | float:
-    return value.total_seconds() if isinstance(value, timedelta) else clock.aware(value).isoformat()
+    return (
+        value.total_seconds() if isinstance(value, timedelta) else instants.aware(value).isoformat()
+    )

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from datetime import timedelta
 from math import inf
 
-from task_coordinator.store.attempts.claims import Claim
+from task_coordinator.store.attempts.claims import Claim, Kind
 from task_coordinator.values.durations import format_duration
+from task_coordinator.values.masking import masked_text
 from task_coordinator.values.payloads import storable
-from task_coordinator.values.statuses import FAILURES
+from task_coordinator.values.statuses import FAILURES, Status
 
 logger = logging.getLogger("task_coordinator")
 
@@ -55,13 +56,13 @@ class OutcomeLog:
             self._unreported.update([claim.handler.method for claim in claims[room:]])
 
     def outcomes(self, claims: Sequence[Claim]) -> None:
-        self.successes([claim for claim in claims if claim.outcome.kind == "succeeded"])
+        self.successes([claim for claim in claims if claim.outcome.kind == Kind.SUCCEEDED])
         for claim in claims:
             outcome, status = claim.outcome, claim.job.status
             delay = format_duration(
                 timedelta(seconds=round((outcome.delay or timedelta(0)).total_seconds(), 1))
             )
-            if outcome.kind in FAILURES and status != "cancelled":
+            if outcome.kind in FAILURES and status != Status.CANCELLED:
                 is_final = outcome.delay is None
                 _log(
                     logging.ERROR if is_final else logging.WARNING,
@@ -72,14 +73,14 @@ class OutcomeLog:
                     "" if is_final else f", and is due again in {delay}",
                     _summary(claim),
                 )
-            elif status == "cancelled":
+            elif status == Status.CANCELLED:
                 _log(logging.INFO, claim, "was cancelled")
-            elif outcome.kind == "snoozed":
+            elif outcome.kind == Kind.SNOOZED:
                 _log(logging.INFO, claim, "snoozes for %s", delay)
 
     def lost(self, claims: Sequence[Claim]) -> None:
         for claim in claims:
-            if claim.outcome.kind != "unstarted":
+            if claim.outcome.kind != Kind.UNSTARTED:
                 text = "lost its claim, so its outcome (%s) was not recorded"
                 _log(logging.WARNING, claim, text, claim.outcome.kind)
 
@@ -111,6 +112,6 @@ def _took(claim: Claim) -> str:
 
 def _summary(claim: Claim) -> str:
     outcome = claim.outcome
-    if outcome.kind == "failed" and outcome.exception is not None:
+    if outcome.kind == Kind.FAILED and outcome.exception is not None:
         return type(outcome.exception).__name__
-    return outcome.error.partition("\n")[0].removeprefix("Timed out: ")[:200]
+    return masked_text(outcome.error.partition("\n")[0]).removeprefix("Timed out: ")[:200]

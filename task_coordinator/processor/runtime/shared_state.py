@@ -1,87 +1,72 @@
 """Memory that a worker shares with its supervisor, so that neither wakes the other for each job.
 
-Times are from `time.monotonic`, which all processes of a host share. Both sides work out from the
-shared when a job must stop, so either one is enough when the other is stuck.
+There are no locks, since either process may be frozen or killed at any instruction. Instead:
+
+- The supervisor writes the lease's times, the shutdown's deadline, and orders to stop a job.
+- The worker writes its phase, which job each slot runs, and which jobs have started.
+- Either may ask the worker to drain. That request is never taken back.
+- A number is written in one store. A record of several begins and ends with its job's id and is
+  read twice, so one that is half written reads as empty.
+
+Both sides work out from these when a job must stop, so either one is enough when the other is
+stuck. After a crash, the started jobs time out, and the worker's other claims are handed back.
 """
 
 from __future__ import annotations
 
 import time
-from enum import IntEnum
 from math import inf
 from struct import Struct
-from typing import Any, NamedTuple
+from typing import Any
 
-#: Seconds between interrupting a handler and killing its process.
-GRACE = 2.0
-#: The most jobs that a worker claims ahead.
+from task_coordinator.processor.runtime.phases import Phase
+from task_coordinator.processor.runtime.stop_policy import (
+    LeaseTimes,
+    Reason,
+    Run,
+    Stop,
+    StopOrder,
+    stop_of,
+)
+
 MOST_PREFETCHED = 2000
 MOST_SLOTS = 10_000
 
-# A record begins and ends with its job's id, so that a reader can tell one that is half written.
-_JOB = Struct("=qqdddq")  # id, token, claimed, deadline, replaceable_at, id
+(
+    _GOOD_SINCE, _GOOD_UNTIL, _LAPSED_AT, _LEASE_GRACE, _DRAIN, _SHUT_DOWN, _ABORT_AT,
+    _PHASE, _IS_BUSY, _IS_UNWELL, _WATCHED_AT, _NUMBERS,
+) = range(12)  # fmt: skip
+_FAULT_SIZE = 1024
+_HEADER_SIZE = 8 * _NUMBERS + _FAULT_SIZE
+_RUN = Struct("=qqdddq")  # id, token, claimed, deadline, replaceable_at, id
 _ORDER = Struct("=qqdqq")  # id, token, since, reason, id
-_SLOT_SIZE = _JOB.size + _ORDER.size
-_NUMBERS_SIZE, _FAULT_SIZE = 16 * 8, 1024
-_HEADER_SIZE = _NUMBERS_SIZE + _FAULT_SIZE
-
-
-class Reason(IntEnum):
-    TIMEOUT = 1
-    CANCEL = 2
-    SHUTDOWN = 3
-    LEASE = 4
-
-
-class Stop(NamedTuple):
-    """When the job in a slot is to be interrupted, when it is to be killed, and why."""
-
-    at: float
-    kill_at: float
-    reason: Reason
-    slot: int
-    job: int
-    token: int
-    #: From when another job may start in its place, so that it must die whatever else does.
-    replaced_at: float
+_SLOT_SIZE = _RUN.size + _ORDER.size
 
 
 class _Number:
     def __init__(self, index: int) -> None:
-        self.index = index
+        self._index = index
 
     def __get__(self, shared: SharedState, owner: object = None) -> float:
-        return shared.header[self.index]
+        return shared.numbers[self._index]
 
     def __set__(self, shared: SharedState, value: float) -> None:
-        shared.header[self.index] = value
+        shared.numbers[self._index] = value
 
 
 class SharedState:
-    # The lease has held without a break since `good_since`. Before that it lapsed at `lapsed_at`.
-    good_since = _Number(0)
-    good_until = _Number(1)
-    lapsed_at = _Number(2)
-    lease_grace = _Number(3)
-    #: The processor has been asked to stop; from `abort_at`, if set, so are the jobs.
-    stopping = _Number(4)
-    abort_at = _Number(5)
-    #: This worker starts no more jobs.
-    draining = _Number(6)
-    booted = _Number(7)
-    busy = _Number(8)
-    done = _Number(9)
-    #: When the worker's own watch last ran.
-    watched_at = _Number(10)
-    #: Its dispatcher cannot use the database just now, or has met a fault of our own.
-    is_unwell = _Number(11)
-    has_died = _Number(12)
+    #: Whether the worker holds a job, or has sent a claim whose reply it has not seen.
+    is_busy = _Number(_IS_BUSY)
+    #: Whether its dispatcher cannot use the database just now.
+    is_unwell = _Number(_IS_UNWELL)
+    #: When its watch thread last ran.
+    watched_at = _Number(_WATCHED_AT)
 
     def __init__(self, memory: Any, slots: int) -> None:
         self.slots = slots
         self._memory = view = memoryview(memory).cast("B")
-        self.header = view[:_NUMBERS_SIZE].cast("d")
-        self._fault = view[_NUMBERS_SIZE:_HEADER_SIZE]
+        self.numbers = view[: 8 * _NUMBERS].cast("d")
+        self._fault = view[8 * _NUMBERS : _HEADER_SIZE]
         #: The id of each job that has started and whose outcome is not recorded yet, or zero.
         self.cells = view[_HEADER_SIZE + slots * _SLOT_SIZE :].cast("q")
         self._last_look = self._spared_until = 0.0
@@ -89,6 +74,59 @@ class SharedState:
     @staticmethod
     def size(slots: int) -> int:
         return _HEADER_SIZE + slots * _SLOT_SIZE + 2 * (slots + MOST_PREFETCHED) * 8
+
+    # Requests to the worker
+
+    def drain(self) -> None:
+        """The worker is to start no more jobs, and to exit once it holds none."""
+        self.numbers[_DRAIN] = True
+
+    def shut_down(self, abort_at: float = inf) -> None:
+        """The whole processor is stopping. From `abort_at`, so are the running jobs."""
+        if abort_at < inf:
+            self.numbers[_ABORT_AT] = abort_at
+        self.numbers[_SHUT_DOWN] = True
+        self.drain()
+
+    @property
+    def is_draining(self) -> bool:
+        return bool(self.numbers[_DRAIN])
+
+    @property
+    def is_shutting_down(self) -> bool:
+        return bool(self.numbers[_SHUT_DOWN])
+
+    @property
+    def abort_at(self) -> float:
+        return self.numbers[_ABORT_AT] or inf
+
+    def publish_lease(self, lease: LeaseTimes) -> None:
+        # Write in this order, so that a reader never takes a claim from before a lapse for good.
+        self.numbers[_LEASE_GRACE], self.numbers[_LAPSED_AT] = lease.grace, lease.lapsed_at
+        self.numbers[_GOOD_SINCE] = lease.good_since
+        self.numbers[_GOOD_UNTIL] = lease.good_until
+
+    def may_start(self, claimed: float, now: float) -> bool:
+        numbers = self.numbers
+        return (
+            not numbers[_DRAIN] and numbers[_GOOD_SINCE] <= claimed and now < numbers[_GOOD_UNTIL]
+        )
+
+    def order_stop(self, run: Run, reason: Reason) -> None:
+        offset = _HEADER_SIZE + run.slot * _SLOT_SIZE + _RUN.size
+        if _ORDER.unpack_from(self._memory, offset)[:2] != (run.job, run.token):
+            order = (run.job, run.token, time.monotonic(), reason, run.job)
+            _ORDER.pack_into(self._memory, offset, *order)
+
+    # Reports from the worker
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(int(self.numbers[_PHASE]))
+
+    @phase.setter
+    def phase(self, phase: Phase) -> None:
+        self.numbers[_PHASE] = phase
 
     @property
     def fault(self) -> str:
@@ -99,30 +137,19 @@ class SharedState:
     def fault(self, text: str) -> None:
         self._fault[:] = text.encode(errors="replace")[:_FAULT_SIZE].ljust(_FAULT_SIZE, b"\0")
 
-    def may_start(self, claimed: float, now: float) -> bool:
-        header = self.header  # It runs for every job: draining, good_since, good_until.
-        return not header[6] and header[0] <= claimed and now < header[1]
-
     def occupy(
-        self,
-        slot: int,
-        job: int,
-        token: int,
-        claimed: float,
-        deadline: float,
-        replaceable_at: float,
+        self, slot: int, job: int, token: int, claimed: float, deadline: float, replaceable: float
     ) -> None:
         offset = _HEADER_SIZE + slot * _SLOT_SIZE
-        _JOB.pack_into(self._memory, offset, job, token, claimed, deadline, replaceable_at, job)
+        _RUN.pack_into(self._memory, offset, job, token, claimed, deadline, replaceable, job)
 
     def vacate(self, slot: int) -> None:
         self.occupy(slot, 0, 0, 0, inf, inf)
 
-    def order_stop(self, stop: Stop, reason: Reason) -> None:
-        offset = _HEADER_SIZE + stop.slot * _SLOT_SIZE + _JOB.size
-        if _ORDER.unpack_from(self._memory, offset)[:2] != (stop.job, stop.token):
-            order = (stop.job, stop.token, time.monotonic(), reason, stop.job)
-            _ORDER.pack_into(self._memory, offset, *order)
+    def started(self) -> set[int]:
+        return set(self.cells) - {0}
+
+    # What both sides conclude
 
     def stops(self) -> list[Stop]:
         """One for each occupied slot."""
@@ -130,24 +157,14 @@ class SharedState:
 
     def stop_of(self, slot: int) -> Stop | None:
         offset = _HEADER_SIZE + slot * _SLOT_SIZE
-        job, token, claimed, deadline, replaceable_at, _ = self._read(_JOB, offset)
+        job, token, claimed, deadline, replaceable_at, _ = self._read(_RUN, offset)
         if not job:
             return None
-        grace = self.lease_grace
-        # A job that nothing could start in the place of runs on without a lease.
-        lost_at = (
-            self.lapsed_at if max(claimed, replaceable_at) < self.good_since else self.good_until
-        )
-        causes = [(deadline, Reason.TIMEOUT), (self.abort_at or inf, Reason.SHUTDOWN)]
-        *target, since, reason, _ = self._read(_ORDER, offset + _JOB.size)
-        if target == [job, token] and reason == Reason.CANCEL:
-            causes.append((since, Reason.CANCEL))
-        elif target == [job, token]:
-            lost_at = min(lost_at, since)
-        lost_at = max(lost_at, replaceable_at - grace)
-        at, reason = min(*causes, (lost_at, Reason.LEASE))
-        replaced_at = lost_at + grace
-        return Stop(at, min(at + GRACE, replaced_at), reason, slot, job, token, replaced_at)
+        *target, since, reason, _ = self._read(_ORDER, offset + _RUN.size)
+        order = StopOrder(Reason(reason), since) if target == [job, token] else None
+        lease = LeaseTimes(*self.numbers[_GOOD_SINCE : _LEASE_GRACE + 1])
+        run = Run(slot, job, token, claimed, deadline, replaceable_at)
+        return stop_of(run, lease, self.abort_at, order)
 
     def overdue(self, stops: list[Stop], now: float) -> list[Stop]:
         """Those past their kill time. After a freeze, handlers first get a moment to stop."""
@@ -156,11 +173,7 @@ class SharedState:
         self._last_look = now
         return [stop for stop in stops if max(stop.kill_at, self._spared_until) <= now]
 
-    def started(self) -> set[int]:
-        return set(self.cells) - {0}
-
     def _read(self, record: Struct, offset: int) -> tuple[Any, ...]:
-        """A record that the other process is writing just now reads as empty."""
         values = record.unpack_from(self._memory, offset)
         is_whole = values[0] == values[-1] and values == record.unpack_from(self._memory, offset)
         return values if is_whole else (0,) * len(values)

@@ -13,13 +13,13 @@ from task_coordinator.processor.runtime.threads import new_thread
 logger = logging.getLogger("task_coordinator")
 
 #: Seconds that a stop waits for any one delivery.
-_PATIENCE = 10.0
+_DELIVERY_TIMEOUT = 10.0
 
 
 class SignalThread:
     def __init__(self) -> None:
         self._queue: queue.Queue[tuple[Signal, Job] | None] = queue.Queue()
-        self._thread = new_thread("signal_thread", self._run)
+        self._thread = new_thread("signals", self._run)
 
     @property
     def backlog(self) -> int:
@@ -36,7 +36,7 @@ class SignalThread:
         self._queue.put(None)
         left = -1
         while self._thread.is_alive() and left != (left := self.backlog):
-            self._thread.join(_PATIENCE)
+            self._thread.join(_DELIVERY_TIMEOUT)
 
     def _run(self) -> None:
         context, connections = clean_context(), SlotConnections()
@@ -46,6 +46,6 @@ class SignalThread:
                 context.copy().run(signals.send, *delivery)
             except BaseException:  # Nothing interrupts this thread, so a receiver raised it.
                 logger.exception("A signal receiver raised for %s", delivery[1])
-            connections.tidy()
+            connections.clean_up()
             self._queue.task_done()
         connections.close()

@@ -3,25 +3,25 @@
 import signal
 from datetime import timedelta
 
-from task_coordinator.processor.runtime.shared_state import Reason
-from task_coordinator.store.attempts.claims import Outcome
-from task_coordinator.store.attempts.recording import CANCELLED
+from task_coordinator.processor.runtime.stop_policy import Reason
+from task_coordinator.store.attempts.claims import Kind, Outcome
+from task_coordinator.store.waiting.cancelling import ON_REQUEST
 from task_coordinator.values.durations import format_duration
 
 PROCESSOR_LOST = Outcome(
-    "timed-out", error="Timed out: its processor died, or lost its lease.", abandoned=True
+    Kind.TIMED_OUT, error="Timed out: its processor died, or lost its lease.", abandoned=True
 )
 
 
 def stopped(reason: Reason, timeout: timedelta | None) -> Outcome:
     if reason is Reason.CANCEL:
-        return Outcome("cancelled", error=CANCELLED)
+        return Outcome(Kind.CANCELLED, error=ON_REQUEST)
     causes = {
         Reason.TIMEOUT: f"it ran for longer than {format_duration(timeout or timedelta(0))}",
         Reason.SHUTDOWN: "its processor was told to stop without waiting for it",
         Reason.LEASE: "its processor could not renew its lease",
     }
-    return Outcome("timed-out", error=f"Timed out: {causes[reason]}.")
+    return Outcome(Kind.TIMED_OUT, error=f"Timed out: {causes[reason]}.")
 
 
 def describe_exit(code: int) -> str:
@@ -32,4 +32,4 @@ def describe_exit(code: int) -> str:
 
 
 def crashed(code: int) -> Outcome:
-    return Outcome("timed-out", error=f"Timed out: its worker process {describe_exit(code)}.")
+    return Outcome(Kind.TIMED_OUT, error=f"Timed out: its worker process {describe_exit(code)}.")

@@ -10,14 +10,12 @@ class Waker:
         self._reader, self._writer = socket.socketpair()
 
     def wake(self, topic: str = "") -> None:
-        # A full buffer wakes the loop just as well, and polling finds what the topic would have.
-        try:  # noqa: SIM105 (it runs for every job)
+        # Ignore a full buffer: it wakes the loop anyway, and polling finds what the topic would.
+        with suppress(OSError):
             self._writer.send(f"{topic}\n".encode(), socket.MSG_DONTWAIT)
-        except OSError:
-            pass
 
     def wait(self, seconds: float) -> set[str]:
-        """The topics that were rung, at the latest after `seconds`."""
+        """The topics that were sent, at the latest after `seconds`."""
         poll = select.poll()
         poll.register(self._reader, select.POLLIN)
         if not poll.poll(min(max(seconds, 0), 3600) * 1000):

@@ -86,8 +86,9 @@ class Reloader:
 
 
 def _main(command: str, options: Mapping[str, Any]) -> None:
-    os.setpgid(0, 0)  # Or one Ctrl-C would come twice: from the terminal, and from the reloader.
-    new_thread("lifeline", _stop_with_parent).start()
+    # Leave the terminal's process group, or one Ctrl-C would come from it and from the reloader.
+    os.setpgid(0, 0)
+    new_thread("parent watch", _stop_with_parent).start()
     django.setup()
     try:
         call_command(command, **options)

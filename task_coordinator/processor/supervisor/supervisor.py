@@ -7,9 +7,11 @@ import signal
 import time
 from datetime import timedelta
 from itertools import count
+from math import inf
 from multiprocessing.connection import wait
 
 from task_coordinator.processor.runtime import stop_outcomes
+from task_coordinator.processor.runtime.phases import Phase
 from task_coordinator.processor.runtime.waker import Waker
 from task_coordinator.processor.supervisor import worker_main
 from task_coordinator.processor.supervisor.worker_process import WorkerProcess
@@ -18,9 +20,9 @@ from task_coordinator.processor.upkeep.upkeep import Upkeep
 logger = logging.getLogger("task_coordinator")
 
 #: Signals within this many seconds are one: `timeout`, for one, sends to its child and its group.
-_ECHO = 0.03
+_SAME_SIGNAL_WITHIN = 0.03
 #: How many workers in a row may be killed as they start, by want of memory or a faulty library.
-_FALSE_STARTS = 5
+_MOST_FAILED_STARTS = 5
 _DEAD_LOOP = "One of the processor's loops has died. The log has the cause."
 
 
@@ -39,9 +41,9 @@ class Supervisor:
         self._workers: list[WorkerProcess] = []
         self._numbers = count(1)
         self._waker = Waker()
-        self._signals = self._false_starts = 0
+        self._signals = self._failed_starts = 0
         self._is_stopping = False
-        self._abort_at = 0.0
+        self._abort_at = inf
         self._failure: str | None = None
 
     def run(self) -> str | None:
@@ -53,7 +55,7 @@ class Supervisor:
         try:
             while True:
                 self._reap()
-                self._heed_stops()
+                self._begin_or_hasten_shutdown()
                 if self._is_stopping and not self._workers:
                     return self._failure
                 self._spawn()
@@ -72,7 +74,7 @@ class Supervisor:
         self._signals += 1
         self._waker.wake()
 
-    def _heed_stops(self) -> None:
+    def _begin_or_hasten_shutdown(self) -> None:
         now = time.monotonic()
         if self._upkeep.has_died:
             self._failure = _DEAD_LOOP
@@ -80,28 +82,28 @@ class Supervisor:
             self._signals or self._failure or self._upkeep.burst.has_come
         ):
             self._is_stopping = True
-            self._upkeep.wind_down()
+            self._upkeep.stop_ticking()
             if self._shutdown_timeout is not None:
                 self._abort_at = now + self._shutdown_timeout.total_seconds()
             if self._signals:
                 self._drain()
-                time.sleep(_ECHO)
+                time.sleep(_SAME_SIGNAL_WITHIN)
                 self._signals = 1
                 logger.info("Stopping once the running jobs end. A second signal stops them too.")
         if self._signals > 1:
-            self._abort_at = min(self._abort_at or now, now)
+            self._abort_at = min(self._abort_at, now)
         if self._is_stopping:
             self._drain()
 
     def _drain(self) -> None:
         for worker in self._workers:
-            worker.shared.abort_at = self._abort_at
-            if not worker.shared.stopping:
-                worker.shared.stopping = True
-                worker.drain()
+            was_told = worker.shared.is_shutting_down
+            worker.shared.shut_down(self._abort_at)
+            if not was_told:
+                worker.waker.wake()
 
     def _spawn(self) -> None:
-        serving = sum(not worker.shared.draining for worker in self._workers)
+        serving = sum(not worker.shared.is_draining for worker in self._workers)
         for _ in range(0 if self._is_stopping else self._processes - serving):
             self._workers.append(WorkerProcess(self._config, self._upkeep, next(self._numbers)))
 
@@ -109,16 +111,16 @@ class Supervisor:
         for worker in [worker for worker in self._workers if not worker.process.is_alive()]:
             self._workers.remove(worker)
             code = worker.process.exitcode or 0
-            is_unexpected = not worker.shared.done and not worker.was_killed
+            is_unexpected = not worker.is_done and not worker.was_killed
             if is_unexpected:
                 logger.error("Worker process %d %s", worker.pid, stop_outcomes.describe_exit(code))
-            if is_unexpected and not worker.shared.booted:
-                self._false_starts += 1 if code < 0 else _FALSE_STARTS
+            if is_unexpected and worker.shared.phase is Phase.STARTING:
+                self._failed_starts += 1 if code < 0 else _MOST_FAILED_STARTS
             else:
-                self._false_starts = 0
-            if self._false_starts >= _FALSE_STARTS:
+                self._failed_starts = 0
+            if self._failed_starts >= _MOST_FAILED_STARTS:
                 self._failure = "A worker could not start. Mend the error above, and start again."
-            if worker.shared.has_died:
+            if worker.shared.phase is Phase.CRASHED:
                 self._failure = _DEAD_LOOP
             self._upkeep.note_exit(worker.read_exit())
 

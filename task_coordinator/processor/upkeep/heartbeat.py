@@ -1,16 +1,22 @@
-"""Renews the processor's lease, and tells its workers how long they may rely on it."""
+"""Renews the processor's lease, and tells its workers how long they may rely on it.
+
+The lease is counted from when its renewal was sent, as the database may have started it at any time
+since. Jobs that another processor could replace are interrupted `grace` seconds before 95% of it
+has passed, and killed at 95%. So they are dead before anyone may recover them.
+
+After our own outage, we wait one lease before recovering others' jobs. They may have had the same
+outage, and get the time to come back.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from math import inf
-
-from django.db import connections
 
 from task_coordinator.config.conf import conf
-from task_coordinator.processor.runtime.loop import Chore
-from task_coordinator.processor.runtime.shared_state import GRACE, SharedState
+from task_coordinator.db import database
+from task_coordinator.processor.runtime.chore import Chore
+from task_coordinator.processor.runtime.stop_policy import GRACE, LeaseTimes
 from task_coordinator.store.cluster import leases
 
 
@@ -25,45 +31,38 @@ class Heartbeat(Chore):
         faults: Callable[[], list[str]],
         on_beat: Callable[[bool], None],
     ) -> None:
-        self._faults = faults
-        self._saved_faults: list[str] = []
-        self._using, self._profile, self._on_beat = using, profile, on_beat
+        """`on_beat` is told whether the lease had lapsed."""
+        self._using, self._profile, self._faults, self._on_beat = using, profile, faults, on_beat
         self._lease = conf().lease.total_seconds()
-        self._grace = min(GRACE, self._lease / 5)
-        self._good_since = self._good_until = self._lapsed_at = 0.0
+        self.times = LeaseTimes(grace=min(GRACE, self._lease / 5))
+        self._has_begun = self._had_outage = False
         self._recover_from = 0.0
+        self._saved_faults: list[str] = []
 
     @property
     def may_recover(self) -> bool:
-        """What kept us from the database may have kept the others, who get a lease to come back."""
-        return self._recover_from <= time.monotonic() < self._good_until
-
-    def publish(self, shared: SharedState) -> None:
-        # In this order, a reader never takes a claim from before a lapse for a good one.
-        shared.lease_grace, shared.lapsed_at = self._grace, self._lapsed_at
-        shared.good_since = self._good_since
-        shared.good_until = self._good_until
+        """Whether this processor may recover the jobs of others."""
+        now = time.monotonic()
+        return not self._had_outage and self._recover_from <= now < self.times.good_until
 
     def on_error(self) -> None:
-        if self._good_until:
-            self._recover_from = inf
+        self._had_outage = self._has_begun
 
     def step(self) -> float:
-        # Counted from the sending, as the database may have started the lease at any time since.
-        sent = time.monotonic()
-        if self._good_until < inf and leases.renew(self._using, self._profile):
-            self._saved_faults = []
+        sent, times = time.monotonic(), self.times
+        good_until = times.good_until
+        if good_until - sent < self._lease:  # On SQLite, only the first step has to renew.
+            duration = database(self._using).lease_duration(conf().lease)
+            if leases.renew(self._using, self._profile, duration):
+                self._saved_faults = []
+            good_until = sent + duration.total_seconds() * 0.95 - times.grace
         now = time.monotonic()
-        has_lapsed = now >= self._good_until
-        if self._recover_from == inf or (has_lapsed and self._good_until):
+        if has_lapsed := now >= times.good_until:
+            times = times._replace(good_since=now, lapsed_at=times.good_until)
+        if self._had_outage or (has_lapsed and self._has_begun):
             self._recover_from = now + self._lease
-        if has_lapsed:
-            self._lapsed_at, self._good_since = self._good_until, now
-        if connections[self._using].vendor == "sqlite":
-            self._good_until = inf  # There a lease lasts as long as its process.
-        else:
-            # Jobs are interrupted at this time, and are dead shortly before the lease ends.
-            self._good_until = sent + self._lease * 0.95 - self._grace
+        self.times = times._replace(good_until=good_until)
+        self._has_begun, self._had_outage = True, False
         self._on_beat(has_lapsed)
         if (faults := self._faults()) != self._saved_faults:
             leases.save_faults(self._using, self._profile.id, faults)

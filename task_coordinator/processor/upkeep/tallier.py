@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 
-from task_coordinator.processor.runtime.loop import Chore
+from task_coordinator.processor.runtime.chore import Chore
 from task_coordinator.store.stats import tallies
 
 #: It rests this many times as long as it worked, so it takes a twentieth of a core at most.

@@ -8,23 +8,31 @@ from math import inf
 
 from task_coordinator.config import definitions
 from task_coordinator.config.conf import conf
-from task_coordinator.processor.runtime.loop import Chore, retry_locked
+from task_coordinator.processor.runtime.chore import Chore, retry_locked
+from task_coordinator.processor.runtime.loop import report_refusal
 from task_coordinator.store import wakeups
 from task_coordinator.store.schedules import editing, ticks
 from task_coordinator.store.waiting import promoter
 
 
-class Promoter(Chore):
+class Promotion(Chore):
     name = "promotion of waiting jobs"
     topic = wakeups.PROMOTE
 
     def __init__(self, using: str) -> None:
         self._using = using
         self._promoter = promoter.Promoter(using)
-        self._rests_until = self._last_news = 0.0
+        self._rests_until = 0.0
+        #: When work was last seen to move, or is next expected to.
+        self._last_news = 0.0
+        self._fault = ""
 
-    def hear(self, topics: set[str]) -> bool:
-        if is_heard := super().hear(topics):
+    @property
+    def fault(self) -> str:
+        return self._fault
+
+    def on_wakeup(self, topics: set[str]) -> bool:
+        if is_heard := super().on_wakeup(topics):
             self._last_news = time.monotonic()
         return is_heard
 
@@ -32,19 +40,26 @@ class Promoter(Chore):
         began = time.monotonic()
         if began < self._rests_until:
             return self._rests_until - began
-        outlook = promoter.look(self._using)
-        wait = outlook.seconds_until_work
+        work = promoter.look(self._using)
+        wait = work.seconds_until_work
         if wait > 0:
             self._last_news = began + min(wait, 1)
-        elif self._promoter.advance(outlook):
+            self._fault = ""
+        elif self._advance(work):
             self._last_news = began
             return 0
-        else:  # All that is due is locked.
-            later = promoter.look(self._using, after=outlook.now)
+        else:  # All that is due is locked, or refused.
+            later = promoter.look(self._using, after=work.now)
             wait = min(later.seconds_until_next_time, retry_locked(self._last_news))
-        # A stream of wake-ups must not keep it looking for nothing all the time.
+        # Rest for a moment, so that a stream of wake-ups does not keep it looking all the time.
         self._rests_until = began + min(wait, 0.004)
         return min(wait, conf().poll_interval.total_seconds())
+
+    def _advance(self, work: promoter.PendingWork) -> bool:
+        has_moved = self._promoter.advance(work)
+        refusal = self._promoter.refusal
+        self._fault = report_refusal(self.name, refusal, self._fault) if refusal else ""
+        return has_moved
 
 
 class Ticker(Chore):
@@ -59,7 +74,7 @@ class Ticker(Chore):
         self._started_at: datetime | None = None
         self.has_caught_up = False
 
-    def retire(self) -> None:
+    def stop(self) -> None:
         self._only_once = self.has_caught_up = True
         self._started_at = None
 
@@ -79,10 +94,10 @@ class Ticker(Chore):
             if ticks.tick(self._using, now, self._ignored):
                 return 0
             # All that are due are locked.
-            later = ticks.look(self._using, self._ignored, after=now).next_tick
+            later = ticks.look(self._using, self._ignored, after=now).at
             wait = retry_locked(time.monotonic() + wait)
             wait = min(wait, (later - now).total_seconds()) if later else wait
-        # Nothing tells of a run's end, and looking once a poll would never catch up.
+        # Look often while a tick waits for a run, or a schedule that is behind would stay behind.
         if since:
             wait = min(wait, max((now - since).total_seconds() / 4, 0.005))
         self.has_caught_up = True

@@ -11,7 +11,7 @@ import threading
 import time
 from contextlib import suppress
 from math import inf
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 
@@ -22,9 +22,6 @@ from task_coordinator.processor.runtime.threads import new_thread
 from task_coordinator.processor.worker.slot_executor import SlotExecutor
 from task_coordinator.store.attempts.claims import Claim, Outcome
 
-if TYPE_CHECKING:
-    from task_coordinator.processor.worker.slots import RunnerPool
-
 logger = logging.getLogger("task_coordinator")
 
 #: Interrupts the main thread, even in a sleep or a read.
@@ -33,8 +30,19 @@ INTERRUPT = signal.SIGUSR2
 _YIELD_WITHIN = 0.5
 
 
+class Pool(Protocol):
+    """What a runner asks of the `RunnerPool` that it belongs to."""
+
+    is_waking: bool
+
+    def begin(self, runner: Runner) -> Claim | None: ...
+    def end(self, runner: Runner, claim: Claim) -> None: ...
+    def due_stop(self, slot: int, claim: Claim) -> Outcome | None: ...
+    def report_crash(self) -> None: ...
+
+
 class Runner(calling.Guard):
-    def __init__(self, pool: RunnerPool) -> None:
+    def __init__(self, pool: Pool) -> None:
         super().__init__()
         self.pool = pool
         self.slot = -1
@@ -50,14 +58,14 @@ class Runner(calling.Guard):
         """Starts taking jobs from its pool's queue, in the slot that it was given."""
         raise NotImplementedError
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         raise NotImplementedError
 
     def stop(self, claim: Claim, outcome: Outcome) -> None:
         """Interrupts the claim's handler, once."""
         with self.lock:
             if claim.stop is not None:
-                self._insist()
+                self._stop_again()
                 return
             claim.stop = outcome
             if self.armed is not claim:
@@ -76,26 +84,26 @@ class Runner(calling.Guard):
             task.cancel()
         self._cancelling_since = inf
 
-    def _insist(self) -> None:
+    def _stop_again(self) -> None:
         """For a handler that has not stopped yet."""
 
     def _interrupt_thread(self) -> None:
         interruption = ctypes.py_object(Interrupted)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._ident), interruption)
 
-    def _tidy(self, claim: Claim) -> None:
-        # A stop can land anywhere, even inside Django's own bookkeeping.
+    def _clean_up(self, claim: Claim) -> None:
+        # Close every connection after a stop, which can land inside Django's own bookkeeping.
         is_stopped = claim.stop is not None
-        if self.connections and self.connections.tidy(is_stopped) and not is_stopped:
+        if self.connections and self.connections.clean_up(is_stopped) and not is_stopped:
             logger.warning("%s left a transaction open, which was rolled back", claim.job)
 
 
 class ThreadRunner(Runner):
-    def __init__(self, pool: RunnerPool) -> None:
+    def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
         self._gate = threading.Lock()
         self._gate.acquire()
-        self._is_dismissed = False
+        self._is_closed = False
 
     def start(self) -> None:
         new_thread("slot", self.serve).start()
@@ -103,8 +111,8 @@ class ThreadRunner(Runner):
     def wake(self) -> None:
         self._gate.release()
 
-    def dismiss(self) -> None:
-        self._is_dismissed = True
+    def close(self) -> None:
+        self._is_closed = True
         with suppress(RuntimeError):
             self._gate.release()
 
@@ -113,12 +121,12 @@ class ThreadRunner(Runner):
         context, pool = clean_context(), self.pool
         connections = self.connections = SlotConnections()
         try:
-            while not self.is_abandoned and self._gate.acquire() and not self._is_dismissed:
+            while not self.is_abandoned and self._gate.acquire() and not self._is_closed:
                 pool.is_waking = False
                 while claim := pool.begin(self):
                     connections.check()
                     context.copy().run(calling.run, claim, self)
-                    self._tidy(claim)
+                    self._clean_up(claim)
                     pool.end(self, claim)
         except Exception:
             pool.report_crash()
@@ -141,8 +149,8 @@ class MainRunner(ThreadRunner):
         claim = self.armed
         if claim is None or claim is self._interrupted or self.task:
             return
-        # The supervisor signals too, for a handler that keeps our other threads from running.
-        claim.stop = claim.stop or self.pool.slots.due_stop(self.slot, claim)
+        # Look the stop up here, as the supervisor sends the signal if our watch thread cannot run.
+        claim.stop = claim.stop or self.pool.due_stop(self.slot, claim)
         if claim.stop is not None:
             self._interrupted = claim
             raise Interrupted
@@ -151,11 +159,11 @@ class MainRunner(ThreadRunner):
 class TaskRunner(Runner):
     """Each job is a task with a fresh context. The slot's ORM calls share one thread."""
 
-    def __init__(self, pool: RunnerPool, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, pool: Pool, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(pool)
         self._loop = loop
         self._thread_key = ThreadSensitiveContext()
-        self._executor = SlotExecutor(self._adopt)
+        self._executor = SlotExecutor(self._set_connections)
         SyncToAsync.context_to_thread_executor[self._thread_key] = self._executor
         self._context: contextvars.Context | None = None
         self._current: asyncio.Task[None] | None = None
@@ -163,11 +171,11 @@ class TaskRunner(Runner):
     def wake(self) -> None:
         self._loop.call_soon_threadsafe(self._start)
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         del SyncToAsync.context_to_thread_executor[self._thread_key]
         self._executor.shutdown(wait=self.claim is None)
 
-    def _insist(self) -> None:
+    def _stop_again(self) -> None:
         """A task that never awaits cannot be cancelled, and holds up every other."""
         is_late = time.monotonic() - self._cancelling_since > _YIELD_WITHIN
         if is_late and self.task and asyncio.current_task(self._loop) is self.task:
@@ -195,13 +203,13 @@ class TaskRunner(Runner):
             await calling.arun(claim, self)
             # This queues behind any call that a cancelled handler left running on that thread.
             if self._executor.has_started:
-                await calling.off_the_loop(self._tidy, claim)
+                await calling.off_the_loop(self._clean_up, claim)
             self.pool.end(self, claim)
             self._take_next(context)
         except Exception:
             self.pool.report_crash()
 
-    def _adopt(self, connections: SlotConnections) -> None:
+    def _set_connections(self, connections: SlotConnections) -> None:
         self.connections = connections
 
 

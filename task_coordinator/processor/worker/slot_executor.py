@@ -19,8 +19,8 @@ class SlotExecutor(Executor):
     The thread starts with the first call, so a slot that makes none costs no thread.
     """
 
-    def __init__(self, adopt: Callable[[SlotConnections], None]) -> None:
-        self._adopt = adopt
+    def __init__(self, on_start: Callable[[SlotConnections], None]) -> None:
+        self._on_start = on_start
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._thread = new_thread("slot", self._run)
         self._first_call = threading.Lock()
@@ -42,13 +42,13 @@ class SlotExecutor(Executor):
             self._thread.join()
 
     def _run(self) -> None:
-        self._adopt(connections := SlotConnections())
+        self._on_start(connections := SlotConnections())
         while call := self._calls.get():
-            _make(*call)
+            _call(*call)
         connections.close()
 
 
-def _make(future: Future[Any], function: Callable[[], Any]) -> None:
+def _call(future: Future[Any], function: Callable[[], Any]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(function())

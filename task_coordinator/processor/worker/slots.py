@@ -16,7 +16,6 @@ from copy import copy
 from dataclasses import replace
 from math import inf
 
-from task_coordinator import signals
 from task_coordinator.execution import outcomes
 from task_coordinator.processor.runtime import stop_outcomes
 from task_coordinator.processor.runtime.shared_state import SharedState
@@ -54,13 +53,16 @@ class Slots:
     def give(self, claims: Sequence[Claim]) -> None:
         """Queues the claims of one method."""
         handler = claims[0].handler
-        # A transaction belongs to a thread, so an atomic handler gets one even if it is async.
+        # Give an atomic handler a thread even if it is async, as a transaction belongs to one.
         pool = self._tasks if handler.is_async and not handler.atomic else self._threads
         pool.queue.extend(claims)
         pool.wake_a_runner()
 
     def has_queue(self) -> bool:
         return bool(self._threads.queue or self._tasks.queue)
+
+    def take_finished(self) -> list[Claim]:
+        return [self.finished.popleft() for _ in range(len(self.finished))]
 
     def take_back(self, claimed_before: float) -> list[Claim]:
         taken = []
@@ -76,7 +78,7 @@ class Slots:
         """Their outcomes are recorded, so a crash no longer leaves them in doubt."""
         cells = self.shared.cells
         for claim in claims:
-            if claim.cell >= 0:
+            if claim.cell is not None:
                 cells[claim.cell] = 0
                 self.free_cells.append(claim.cell)
 
@@ -84,7 +86,7 @@ class Slots:
         stop = self.shared.stop_of(slot)
         if (
             stop
-            and (stop.job, stop.token) == (claim.id, claim.token)
+            and (stop.run.job, stop.run.token) == (claim.id, claim.token)
             and stop.at <= time.monotonic()
         ):
             return stop_outcomes.stopped(stop.reason, claim.timeout)
@@ -103,7 +105,7 @@ class Slots:
             if (claim := runner.claim) is None or claim.stop is None:
                 return
             runner.is_abandoned = True
-        # The handler's thread still holds the claim, and may yet write an outcome to it.
+        # Record a copy: the handler's thread still holds the claim, and may write an outcome to it.
         stand_in = copy(claim)
         stand_in.ended = time.monotonic()
         outcomes.conclude(stand_in, replace(claim.stop, abandoned=True))
@@ -112,22 +114,23 @@ class Slots:
 
     def release(self, runner: Runner) -> None:
         self.shared.vacate(runner.slot)
+        pool = self._threads if runner.pool is self._threads else self._tasks
         with self.lock:
             del self.occupants[runner.slot]
             self.free.append(runner.slot)
             if not runner.is_abandoned:
-                runner.pool.idle.append(runner)
+                pool.idle.append(runner)
         self._threads.wake_a_runner()
         self._tasks.wake_a_runner()
-        # A round blocks, so it is not for the event loop, or a thread that others may need.
-        if runner.pool is self._threads and not self.occupants and not runner.is_abandoned:
+        # Only the last busy thread takes the round itself, since a round blocks.
+        if pool is self._threads and not self.occupants and not runner.is_abandoned:
             self._take_round()
         else:
             self._wake()
 
     def close(self) -> None:
         for runner in (*self._threads.everyone, *self._tasks.everyone):
-            runner.dismiss()
+            runner.close()
         if self._loop:
             self._loop.call_soon_threadsafe(self._loop.stop)
 
@@ -203,9 +206,10 @@ class RunnerPool:
             with runner.lock:
                 if runner.is_abandoned:
                     return
-        if claim.outcome.kind == "succeeded" and not signals.job_finished.receivers:
-            claim.drop_job()
         self.slots.finished.append(claim)
+
+    def due_stop(self, slot: int, claim: Claim) -> Outcome | None:
+        return self.slots.due_stop(slot, claim)
 
     def report_crash(self) -> None:
         """For a fault in a runner's own code, which would otherwise idle its slot for good."""

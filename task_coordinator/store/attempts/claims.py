@@ -5,17 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, NamedTuple
+from enum import StrEnum
+from math import inf
+from typing import Any
 
 from task_coordinator.config.registry import Handler
-from task_coordinator.store import tables
+from task_coordinator.db.base import Updated
+from task_coordinator.models import Job
+from task_coordinator.store.attempts import exclusions
 from task_coordinator.values.durations import MICROSECOND
 from task_coordinator.values.payloads import Encoded
+from task_coordinator.values.statuses import Status
+
+
+class Kind(StrEnum):
+    SUCCEEDED = Status.SUCCEEDED.value
+    FAILED = Status.FAILED.value
+    TIMED_OUT = Status.TIMED_OUT.value
+    CANCELLED = Status.CANCELLED.value
+    SNOOZED = "snoozed"
+    UNSTARTED = "unstarted"
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    kind: Literal["succeeded", "failed", "timed-out", "cancelled", "snoozed", "unstarted"]
+    kind: Kind
     result: Encoded | None = None
     error: str = ""
     exception: BaseException | None = None
@@ -26,110 +40,81 @@ class Outcome:
     abandoned: bool = False
 
 
-SUCCEEDED = Outcome("succeeded")
-UNSTARTED = Outcome("unstarted")
+PLAIN_SUCCESS = Outcome(Kind.SUCCEEDED)
+UNSTARTED = Outcome(Kind.UNSTARTED)
 
-
-class Recorded(NamedTuple):
-    total: int
-    #: Whether a serial key or another job waits for one of the jobs.
-    is_awaited: bool
-
-
-NOTHING = Recorded(0, False)
-
-
-#: The columns with which a claimed row begins. The first three are its place in the order.
-ROW = ("rank", "run_at", "id", "attempt", "retries", "timeout", "serial_key", "tick", "original_id")
-
-
-class AttemptContext:
-    """What a handler's job can ask of, and tell, the worker that runs it."""
-
-    def __init__(self, is_stopping: Callable[[], bool], on_progress: Callable[[], None]) -> None:
-        self.is_stopping = is_stopping
-        self.on_progress = on_progress
-        #: Progress that is not saved yet, by job id and claim token.
-        self.progress: dict[tuple[int, int], dict[str, Any]] = {}
+#: The columns with which a claimed row begins. The first three are its position in the index.
+ROW = (
+    *("rank", "run_at", "id", "attempt", "retries", "timeout"),
+    *("serial_key", "interval_lock_id", "original_id"),
+)
 
 
 class Claim:
-    """The id and token are kept apart from the job, which the handler is free to change.
+    """It is one object for its whole life, as a worker makes up to 80,000 of them a second.
 
-    The job is built when it is first needed: a thousand at once would not fit the CPU's cache.
+    The id and token are kept apart from the job, which the handler is free to change. The job is
+    built when it is first needed, as a claim that is handed back never needs it.
     """
 
     __slots__ = (
-        "_build",
-        "_job",
-        "_row",
-        "attempt",
-        "cell",
-        "claimed",
-        "ended",
-        "frees",
-        "handler",
-        "id",
-        "is_unusual",
-        "may_retry",
-        "outcome",
-        "overruns",
-        "replaceable_at",
-        "saved",
-        "started",
-        "stop",
-        "timeout",
-        "token",
+        "_build", "_job", "_row", "attempt", "cell", "claimed", "committed", "ended", "exclusions",
+        "handler", "id", "is_plain", "may_retry", "outcome", "overruns", "replaceable_at",
+        "started", "stop", "timeout", "token",
     )  # fmt: skip
 
     def __init__(
         self,
         row: Sequence[Any],
-        build: Callable[[Sequence[Any]], tables.Job],
+        build: Callable[[Sequence[Any]], Job],
         token: int,
         handler: Handler,
         claimed: float,
     ) -> None:
-        _, _, pk, attempt, retries, timeout, serial_key, tick, original = row[:9]
+        _, _, pk, attempt, retries, timeout, serial_key, schedule, original = row[: len(ROW)]
         self._row, self._build = row, build
-        self._job: tables.Job | None = None
+        self._job: Job | None = None
+
+        # Set by the claim.
         self.id: int = pk
         self.token = token
         self.handler = handler
         self.attempt: int = attempt
         self.may_retry: bool = attempt <= (handler.retries if retries is None else retries)
         self.timeout = handler.timeout if timeout is None else as_duration(timeout) or None
-        #: Whether it may take the place of another run, or have relations to load.
-        self.is_unusual = attempt > 1 or bool(serial_key or tick or original)
-        #: Monotonic times: of the claim's reply, and of the handler's start and end.
-        self.claimed = self.started = self.ended = claimed
-        #: From when another job could start in this one's place, were its claim lost.
-        is_replaceable = self.may_retry or serial_key or handler.concurrency
-        self.replaceable_at = 0.0 if is_replaceable else float("inf")
+        self.exclusions = exclusions.of(handler, serial_key, schedule)
+        #: A plain job takes no other run's place, and has no relations to load.
+        self.is_plain = not (attempt > 1 or self.exclusions or original)
+        #: From when another run could start in this one's place, were its claim lost.
+        self.replaceable_at = 0.0 if self.may_retry else inf
+        #: Whether it takes the place of a run that nobody could stop.
         self.overruns = False
-        #: The wake-ups that its end calls for: a limit has room, or a tick need wait no longer.
-        self.frees: tuple[str, ...] = (handler.method,) if handler.concurrency else ()
-        self.cell = -1
+
+        # Set by the slot that runs it. The times are monotonic.
+        self.claimed = self.started = self.ended = claimed
+        #: Where the worker's shared state says that it has started. None until it has.
+        self.cell: int | None = None
         #: Why the attempt is being stopped, as the outcome that it will have.
         self.stop: Outcome | None = None
         self.outcome = UNSTARTED
         #: Set when an atomic handler has committed the success itself.
-        self.saved: Recorded | None = None
+        self.committed: Updated | None = None
 
     @classmethod
-    def on(cls, job: tables.Job, token: int, handler: Handler, claimed: float) -> Claim:
+    def on(cls, job: Job, token: int, handler: Handler, claimed: float) -> Claim:
         """For a job that is loaded already."""
         return cls([vars(job).get(name) for name in ROW], lambda _: job, token, handler, claimed)
 
     @property
-    def job(self) -> tables.Job:
+    def job(self) -> Job:
         if (job := self._job) is None:
             job = self._job = self._build(self._row)
         return job
 
-    def drop_job(self) -> None:
-        """Frees the job while it is still in the cache. If asked for again, it is as claimed."""
-        self._job = None
+    @property
+    def seconds_until_start(self) -> float:
+        """From the claim, which set `started_at`. Only a retryable job can have been prefetched."""
+        return self.started - self.claimed if self.may_retry else 0
 
 
 def as_duration(value: timedelta | int | None) -> timedelta | None:

@@ -2,137 +2,149 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
 
-from django.db import connections
 from django.db.models import Q, QuerySet
 from django.db.models.signals import post_delete, pre_delete
 
-from task_coordinator.db import batching, clock, sql
-from task_coordinator.store import tables, transitions, wakeups
-from task_coordinator.store.attempts import recording
-from task_coordinator.store.jobs.selected import Selected
-from task_coordinator.store.waiting import dependencies, due, turns
-from task_coordinator.values.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING
-
-Action: TypeAlias = Callable[[str, Selected], int]
+from task_coordinator.db import batching, compat, database
+from task_coordinator.models import Attempt, IntervalLock, Job
+from task_coordinator.models.fields import InstantField
+from task_coordinator.models.operations import Targets
+from task_coordinator.store import querysets, transitions, wakeups
+from task_coordinator.store.targets import in_batches, lock
+from task_coordinator.store.waiting import cancelling, dependencies, turns
+from task_coordinator.values import instants
+from task_coordinator.values.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING, Status
 
 _TO_MOVE = ("status", "turn", "attempt", "started_at", "run_at", "expires_at")
 
 
-def in_batches(
-    using: str, ids: Sequence[int], action: Action, matching: QuerySet[Any] | None = None
-) -> int:
-    """Applies one of the functions below, in short transactions, and counts what it changed.
-
-    With `matching`, a row is passed over unless it is in that queryset once it is locked.
-    """
-    changed = 0
-    for batch in batching.split(sorted(set(ids))):
-        # The savepoint keeps a ProtectedError from spoiling the caller's transaction.
-        with sql.writing(using, savepoint=True):
-            changed += action(using, Selected(batch, matching))
-    return changed
+def cancel(targets: Targets) -> int:
+    return in_batches(targets, _cancel)
 
 
-def cancel(using: str, selected: Selected) -> int:
-    # The weaker lock does not wait for a transaction that is scheduling a job after these.
-    statuses = dict(_locked(using, selected, UNFINISHED, no_key=True).values_list("id", "status"))
-    idle = [pk for pk, status in statuses.items() if status in WAITING]
-    due.cancel(using, idle, recording.CANCELLED)
-    # A running job stays so until its worker has stopped the handler.
-    if running := [pk for pk, status in statuses.items() if status == "running"]:
-        tables.jobs(using).filter(id__in=running).update(cancel_requested=True)
-        wakeups.send(connections[using], wakeups.CANCEL)
-    return len(idle) + len(running)
+def retry(targets: Targets) -> int:
+    return in_batches(targets, _retry)
 
 
-def retry(using: str, selected: Selected) -> int:
-    rows = _locked(using, selected, UNSUCCESSFUL).values_list("id", "interval_lock_id")
-    chosen = _one_run_per_schedule(using, dict(rows))
-    if not chosen:
-        return 0
-    turns.give_up(using, chosen)
-    dependencies.reopen(using, chosen)
-    blocked = dependencies.with_needs(using, chosen)
-    now = clock.now(using)
-    for has_needs, group in ((True, blocked), (False, set(chosen) - blocked)):
-        tables.jobs(using).filter(id__in=group).update(**transitions.retry(now, has_needs))
-    _promote(using, chosen)
-    return len(chosen)
-
-
-def reschedule(using: str, selected: Selected, run_at: datetime | None) -> int:
+def reschedule(targets: Targets, run_at: datetime | None) -> int:
     """`None` makes the jobs due now."""
-    jobs = list(_locked(using, selected, WAITING).only(*_TO_MOVE))
-    _move(using, jobs, run_at or clock.now(using))
-    return len(jobs)
+    return in_batches(targets, partial(_reschedule, run_at=run_at))
+
+
+def delete(targets: Targets) -> int:
+    """A running job is passed over: without its row, its key and limit would be free too soon."""
+    return in_batches(targets, _delete)
+
+
+def set_first_status(using: str, jobs: Sequence[Job]) -> None:
+    """Makes jobs from create() wait for their time and their turn, as those of schedule() do."""
+    if new := [job for job in jobs if job.status == Status.READY and job.turn is None]:
+        now = database(using).now()
+        for job in new:
+            is_due = instants.aware(InstantField().get_prep_value(job.run_at)) <= now
+            job.status, job.turn = transitions.first_status(is_due, bool(job.serial_key), False)
 
 
 def requeue(using: str, methods: Sequence[str]) -> int:
     """Takes back a batch of jobs that an update() has left ready, though they must wait."""
     if not methods:
         return 0
-    with sql.writing(using) as connection:
-        lacks_turn = Q(serial_key__isnull=False, turn=None)
-        ready = tables.jobs(using).filter(status="ready", method__in=methods)
-        early = ready.filter(Q(run_at__gt=clock.now(using)) | lacks_turn)
-        if jobs := list(due.lock_skipping(early).only(*_TO_MOVE)[: batching.ROWS]):
+    db = database(using)
+    with db.transaction():
+        ready = querysets.jobs(using).filter(status=Status.READY, method__in=methods)
+        early = ready.filter(Q(run_at__gt=db.now()) | Q(serial_key__isnull=False, turn=None))
+        if jobs := [*querysets.lock_skipping(early).only(*_TO_MOVE)[: batching.ROWS]]:
             _move(using, jobs, None)
-            wakeups.send(connection, *methods)  # There may be more.
+            wakeups.send(using, *methods)  # There may be more.
     return len(jobs)
 
 
-def delete(using: str, selected: Selected) -> int:
-    """A running job is passed over: without its row, its key and limit would be free too soon."""
-    chosen = list(_locked(using, selected, (*WAITING, *FINAL)).values_list("id", flat=True))
-    turns.give_up(using, chosen)
-    dependencies.forget(using, chosen)
-    tables.jobs(using).filter(original_id__in=chosen).update(original=None)
-    due.erase(tables.Attempt.objects.using(using).filter(job_id__in=chosen))
-    if pre_delete.has_listeners(tables.Job) or post_delete.has_listeners(tables.Job):
-        # A receiver may read any field, and cannot load one once the row is gone.
-        for batch in batching.split(chosen, batching.WHOLE_ROWS):
-            tables.jobs(using).filter(id__in=batch).delete()
+def times_when_moved(job: Job, run_at: datetime) -> dict[str, datetime | None]:
+    """A job's expiry moves with the time that it is due."""
+    shift = run_at - instants.aware(job.run_at)
+    return {
+        "run_at": run_at,
+        "expires_at": job.expires_at and instants.aware(job.expires_at) + shift,
+    }
+
+
+def _cancel(targets: Targets) -> int:
+    # The weaker lock does not wait for a transaction that is scheduling a job after these.
+    ids = [*_locked(targets, UNFINISHED, no_key=True).values_list("id", flat=True)]
+    cancelled = cancelling.cancel(targets.using, ids, cancelling.ON_REQUEST)
+    if running := transitions.REQUEST_CANCEL.apply(targets.using, set(ids) - set(cancelled)):
+        wakeups.send(targets.using, wakeups.CANCEL)
+    return len(cancelled) + len(running)
+
+
+def _retry(targets: Targets) -> int:
+    using = targets.using
+    schedules = dict(_locked(targets, UNSUCCESSFUL).values_list("id", "interval_lock_id"))
+    if not (ids := _one_run_per_schedule(using, schedules)):
+        return 0
+    turns.give_up(using, ids)
+    dependencies.reopen(using, ids)
+    blocked = dependencies.with_needs(using, ids)
+    for has_needs, group in ((True, blocked), (False, set(ids) - blocked)):
+        transitions.RETRY.apply(using, group, status=transitions.waiting_status(has_needs))
+    transitions.PROMOTE.apply(using, ids)
+    return len(ids)
+
+
+def _reschedule(targets: Targets, run_at: datetime | None) -> int:
+    jobs = [*_locked(targets, WAITING).only(*_TO_MOVE)]
+    _move(targets.using, jobs, run_at or database(targets.using).now())
+    return len(jobs)
+
+
+def _delete(targets: Targets) -> int:
+    using = targets.using
+    ids = [*_locked(targets, (*WAITING, *FINAL)).values_list("id", flat=True)]
+    turns.give_up(using, ids)
+    dependencies.forget(using, ids)
+    jobs = querysets.jobs(using)
+    jobs.filter(original_id__in=ids).update(original=None)
+    compat.erase(Attempt.objects.using(using).filter(job_id__in=ids))
+    if pre_delete.has_listeners(Job) or post_delete.has_listeners(Job):
+        # Load whole rows: a receiver may read any field, and cannot once the row is gone.
+        for batch in batching.split(ids, batching.WHOLE_ROWS):
+            jobs.filter(id__in=batch).delete()
     else:
-        tables.jobs(using).filter(id__in=chosen).only("id").delete()
-    return len(chosen)
+        jobs.filter(id__in=ids).only("id").delete()
+    return len(ids)
 
 
-def _move(using: str, jobs: list[tables.Job], run_at: datetime | None) -> None:
+def _move(using: str, jobs: list[Job], run_at: datetime | None) -> None:
     """Makes locked, waiting jobs wait for `run_at`, or else for their own times."""
     # A job that has started keeps its turn, as it does while it backs off or snoozes.
     leaving = [
-        job for job in jobs if job.status == "blocked" or not (job.attempt or job.started_at)
+        job for job in jobs if job.status == Status.BLOCKED or not (job.attempt or job.started_at)
     ]
     turns.give_up(using, [job.id for job in leaving])
-    changes = {}
-    for job in jobs:
-        at, has_needs = run_at or clock.aware(job.run_at), job.status == "blocked" and not job.turn
-        changes[job.id] = transitions.reschedule(at, has_needs) | due.moved(job, at)
-    sql.update_each(using, tables.Job, changes)
-    _promote(using, [*changes])
+    rows = [
+        {"id": job.id, "status": transitions.waiting_status(job.waits_for_other_jobs)}
+        | times_when_moved(job, run_at or instants.aware(job.run_at))
+        for job in jobs
+    ]
+    transitions.RESCHEDULE.apply_each(using, rows)
+    transitions.PROMOTE.apply(using, [job.id for job in jobs])
 
 
-def _locked(
-    using: str, selected: Selected, statuses: Sequence[str], no_key: bool = False
-) -> QuerySet[tables.Job]:
-    return selected.lock(due.having(using, selected.ids, statuses), no_key)
+def _locked(targets: Targets, statuses: Sequence[str], no_key: bool = False) -> QuerySet[Job]:
+    return lock(targets, querysets.jobs_by_id(targets.using, targets.ids, statuses), no_key)
 
 
-def _promote(using: str, ids: Sequence[int]) -> None:
-    due.promote(using, ids)
-    wakeups.send(connections[using], wakeups.PROMOTE)
-
-
-def _one_run_per_schedule(using: str, schedules: dict[int, int | None]) -> list[int]:
+def _one_run_per_schedule(using: str, schedules: dict[int, Any]) -> list[int]:
     """Drops the runs that would be a second unfinished one of their schedule."""
     involved = {schedule for schedule in schedules.values() if schedule}
-    rows = tables.IntervalLock.objects.using(using).filter(id__in=involved).order_by("id")
+    rows = IntervalLock.objects.using(using).filter(id__in=involved).order_by("id")
     list(rows.select_for_update(no_key=True).values_list("id"))
-    runs = tables.jobs(using).filter(interval_lock_id__in=involved, finished_at=None)
+    runs = querysets.jobs(using).filter(interval_lock_id__in=involved, finished_at=None)
     busy: set[int | None] = set(runs.values_list("interval_lock_id", flat=True))
     chosen = []
     for pk, schedule in reversed(schedules.items()):

@@ -18,23 +18,24 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from django.db import connections
-from django.db.models import Case, CharField, Value, When
-from django.db.models.fields.json import KT
-from django.db.models.functions import Coalesce, Left
-from django.db.models.lookups import Exact
+from django.db.models import Value
 
 from task_coordinator.config import queues, registry
-from task_coordinator.db import batching, clock, sql
-from task_coordinator.store import tables, wakeups
-from task_coordinator.store.jobs.rows import Rows
-from task_coordinator.store.waiting import due
+from task_coordinator.db import batching, database
+from task_coordinator.models import Job, expressions
+from task_coordinator.store import instances, querysets, transitions, wakeups
+from task_coordinator.store.jobs import control
+from task_coordinator.store.rows import Rows
+from task_coordinator.store.waiting import cancelling
+from task_coordinator.values import instants
 from task_coordinator.values.payloads import Encoded
+from task_coordinator.values.statuses import Status
 
 #: In seconds. With its last round, a dedupe key must have waited for less than 100 ms.
 DEDUPE_PATIENCE, _DEDUPE_PAUSE = 0.08, 0.005
 _IDEMPOTENCY_ROUNDS = 100
-_LONGEST_TASK = 255
+_MERGE = """UPDATE task_coordinator_job SET params = :params::jsonb, run_at = :run_at::timestamptz,
+    expires_at = :expires_at::timestamptz WHERE id = :id RETURNING id"""
 
 
 class _Key(NamedTuple):
@@ -42,24 +43,17 @@ class _Key(NamedTuple):
     value: str
 
 
-def task_of_row() -> Case:
-    """The task's path, for the unique indexes. It is empty for the job of a handler."""
-    is_task = Exact(Left("method", len(queues.PREFIX)), queues.PREFIX)
-    path = Coalesce(Left(KT("params__task"), _LONGEST_TASK), Value(""))
-    return Case(When(is_task, then=path), default=Value(""), output_field=CharField())
-
-
 def is_held_by_index(method: str) -> bool:
     """False for a handler that is named like a queue, whose param "task" the index misreads."""
     return not method.startswith(queues.PREFIX) or method in registry.task_queues()
 
 
-def add_idempotent(using: str, rows: Rows) -> tuple[list[tables.Job], list[int]]:
+def add_idempotent(using: str, rows: Rows) -> tuple[list[Job], list[int]]:
     """The job that stands for each row, and the ids of those that are new."""
     call = _Call(using, rows, "idempotency_key")
     pending = sorted([*call.keyless, *(indexes[0] for indexes in call.by_key.values())])
     for _ in range(_IDEMPOTENCY_ROUNDS):
-        twins = call.load(call.find(pending))
+        twins = dict(call.load(call.find(pending)))
         call.answer(twins)
         if not (pending := call.insert([n for n in pending if n not in twins])):
             return call.result()
@@ -67,7 +61,7 @@ def add_idempotent(using: str, rows: Rows) -> tuple[list[tables.Job], list[int]]
     return call.result()
 
 
-def add_deduplicated(using: str, rows: Rows) -> tuple[list[tables.Job], list[int]]:
+def add_deduplicated(using: str, rows: Rows) -> tuple[list[Job], list[int]]:
     """As `add_idempotent`."""
     call = _Call(using, rows, "dedupe_key")
     pending = sorted([*call.keyless, *map(call.merge_repeats, call.by_key.values())])
@@ -80,10 +74,10 @@ def add_deduplicated(using: str, rows: Rows) -> tuple[list[tables.Job], list[int
     return call.result()
 
 
-def existing(using: str, rows: Rows) -> list[tables.Job]:
+def existing(using: str, rows: Rows) -> list[Job]:
     """The job with each row's idempotency key, or nothing unless every row has one."""
     call = _Call(using, rows, "idempotency_key")
-    twins = call.load(call.find(range(rows.count)))
+    twins = dict(call.load(call.find(range(rows.count))))
     return [twins[n] for n in range(rows.count)] if len(twins) == rows.count else []
 
 
@@ -103,14 +97,14 @@ class _Call:
         for n, key in enumerate(self._keys):
             self.by_key[key].append(n)
         self.keyless = self.by_key.pop(None, [])
-        self._answers: dict[int, tables.Job] = {}
+        self._answers: dict[int, Job] = {}
         self._added: list[int] = []
 
     def merge_repeats(self, indexes: list[int]) -> int:
         """Of rows with one dedupe key, the first to be due gets the last one's params."""
         if len(indexes) == 1:
             return indexes[0]
-        first = min(indexes, key=lambda n: clock.aware(self.jobs[n].run_at))
+        first = min(indexes, key=lambda n: instants.aware(self.jobs[n].run_at))
         params = self._rows.columns["params"]
         params[first] = self.jobs[first].params = params[indexes[-1]]
         return first
@@ -121,8 +115,8 @@ class _Call:
     def find(self, indexes: Sequence[int]) -> dict[int, int]:
         """For the id of each twin, the row whose twin it is. Nothing is locked."""
         wanted = {key: n for n in indexes if (key := self._keys[n])}
-        of_method = tables.jobs(self.using).filter(method=self._method)
-        task = task_of_row() if self._is_task else Value("")
+        of_method = querysets.jobs(self.using).filter(method=self._method)
+        task = expressions.task_path() if self._is_task else Value("")
         found = {}
         for values in batching.split([*{key.value for key in wanted}]):
             stored = of_method.filter(**{f"{self._column}__in": values})
@@ -131,17 +125,18 @@ class _Call:
                     found[pk] = wanted[key]
         return found
 
-    def load(self, found: dict[int, int], lock: bool = False) -> dict[int, tables.Job]:
-        """The twin of each row. With `lock`, one that another transaction holds is left out."""
-        jobs = due.lock_skipping(tables.jobs(self.using)) if lock else tables.jobs(self.using)
-        return {
-            found[job.id]: job.pin()
-            for ids in batching.split(sorted(found, reverse=True))
-            for job in jobs.filter(id__in=ids).order_by("-id")
+    def load(self, found: dict[int, int], lock: bool = False) -> list[tuple[int, Job]]:
+        """Each twin with its row. With `lock`, one that another transaction holds is left out."""
+        jobs = querysets.jobs(self.using)
+        jobs = querysets.lock_skipping(jobs) if lock else jobs
+        return [
+            (found[job.id], job.pin())
+            for ids in batching.split(sorted(found))
+            for job in jobs.filter(id__in=ids).order_by("id")
             if getattr(job, self._column) is not None  # A claim clears a dedupe key.
-        }
+        ]
 
-    def answer(self, jobs: dict[int, tables.Job]) -> None:
+    def answer(self, jobs: dict[int, Job]) -> None:
         self._answers |= jobs
 
     def insert(self, indexes: list[int]) -> list[int]:
@@ -149,11 +144,12 @@ class _Call:
         if not indexes:
             return []
         rows = self._rows.take(indexes)
-        if len(indexes) > 1 and rows.reserve_ids(self.using, tables.Job):
+        if len(indexes) > 1 and (ids := database(self.using).reserve_ids(Job, len(indexes))):
+            rows.columns["id"] = ids
             # Insert in the order of the keys, so that two such calls cannot deadlock.
             keys = [self._keys[n] or _Key("", "") for n in indexes]
             rows = rows.take(sorted(range(len(keys)), key=keys.__getitem__))
-        ids = rows.insert_new(self.using, tables.Job)
+        ids = rows.insert_new(self.using, Job)
         inserted = dict(zip(indexes, ids, strict=False))
         if len(ids) < len(indexes):
             inserted = self._match(indexes, ids)
@@ -164,9 +160,9 @@ class _Call:
         if indexes:
             rows = self._rows.take(indexes)
             rows.columns |= {name: [None] * rows.count for name in columns}
-            self._note_added(dict(zip(indexes, rows.insert(self.using, tables.Job), strict=True)))
+            self._note_added(dict(zip(indexes, rows.insert(self.using, Job), strict=True)))
 
-    def result(self) -> tuple[list[tables.Job], list[int]]:
+    def result(self) -> tuple[list[Job], list[int]]:
         by_key = {self._keys[n]: job for n, job in self._answers.items()}
         jobs = [by_key[key] if key else self._answers[n] for n, key in enumerate(self._keys)]
         return jobs, sorted(self._added)
@@ -186,45 +182,49 @@ class _Call:
 
     @staticmethod
     def _key(value: str | None, task: object) -> _Key | None:
-        return None if value is None else _Key(str(task or "")[:_LONGEST_TASK], value)
+        return None if value is None else _Key(str(task or "")[: expressions.LONGEST_TASK], value)
 
 
 def _merge_or_insert(call: _Call, pending: list[int]) -> list[int]:
     """Returns the rows that another transaction holds up."""
     found = call.find(pending)
     twins = call.load(found, lock=True)
-    locked = set(found.values()) - twins.keys()
+    locked = set(found.values()) - {n for n, _ in twins}
     merged = _merge(call, twins)
     new = refused = [n for n in pending if n not in merged and n not in locked]
     if new:
-        with sql.unless_locked(call.using):
+        with database(call.using).unless_locked():
             refused = call.insert(new)
     return sorted([*locked, *refused])
 
 
-def _merge(call: _Call, twins: dict[int, tables.Job]) -> dict[int, tables.Job]:
-    """Gives each locked twin its row's params, and the earlier time, and returns those twins."""
+def _merge(call: _Call, twins: list[tuple[int, Job]]) -> dict[int, Job]:
+    """Gives each locked twin its row's params and the earlier time. Returns a twin for each row.
+
+    A key with a second job has two twins. Both get the params, or the later could run the older.
+    """
     using = call.using
-    if any(twin.expires_at for twin in twins.values()):
-        # An expired twin is cancelled, or the new params would go with a job that cannot start.
-        now = clock.now(using)
-        late = [n for n, twin in twins.items() if _has_expired(twin, now)]
-        due.cancel(using, [twins.pop(n).id for n in late], due.EXPIRED)
-    changes = {}
-    for n, twin in twins.items():
-        job = call.jobs[n]
-        run_at = min(clock.aware(twin.run_at), clock.aware(job.run_at))
-        changes[twin.id] = {"params": call.params(n), **due.moved(twin, run_at)}
-        due.show(twin, changes[twin.id])
-    sql.update_each(using, tables.Job, changes)
-    early = {twin.id: twin for twin in twins.values() if twin.status == "scheduled"}
-    for pk, status in due.promote(using, [*early]).items():
-        early[pk].status = status
+    if any(twin.expires_at for _, twin in twins):
+        # Cancel an expired twin, or the new params would go with a job that cannot start.
+        now = database(using).now()
+        expired = {twin.id for _, twin in twins if _has_expired(twin, now)}
+        cancelling.cancel(using, expired, cancelling.EXPIRED)
+        twins = [(n, twin) for n, twin in twins if twin.id not in expired]
+    changes = []
+    for n, twin in twins:
+        run_at = min(instants.aware(twin.run_at), instants.aware(call.jobs[n].run_at))
+        values = {"params": call.params(n), **control.times_when_moved(twin, run_at)}
+        instances.update(twin, values)
+        changes.append({"id": twin.id, **values})
+    database(using).update_each(_MERGE, changes)
     # Wake the workers afterwards, as a claim passes over a ready job while it is locked here.
-    wakeups.send(connections[using], *{t.method for t in twins.values() if t.status == "ready"})
-    call.answer(twins)
-    return twins
+    wakeups.send(using, *{twin.method for _, twin in twins if twin.status == Status.READY})
+    early = {twin.id: twin for _, twin in twins if twin.status == Status.SCHEDULED}
+    for moved in transitions.PROMOTE.apply(using, early):
+        early[moved.id].status = moved.status
+    call.answer(merged := dict(twins))
+    return merged
 
 
-def _has_expired(job: tables.Job, now: datetime) -> bool:
-    return job.expires_at is not None and clock.aware(job.expires_at) <= now
+def _has_expired(job: Job, now: datetime) -> bool:
+    return job.expires_at is not None and instants.aware(job.expires_at) <= now

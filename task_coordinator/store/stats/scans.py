@@ -1,75 +1,60 @@
 """Bounded reads of the job table, for those who watch it.
 
-Both indexes that hold a status go on by method. So a read hops from one method to the next, and
-takes a limited run of each. The ORM can express neither, hence the SQL.
+Both indexes that hold a status go on by method. So a read is a loose index scan, from one method
+to the next, and takes a limited run of each. The ORM can express neither, hence the SQL.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
-from django.db import connections, transaction
-
-from task_coordinator.db import clock, sql
-from task_coordinator.store import tables
-from task_coordinator.values.statuses import FINAL, Status
+from task_coordinator.db import database
+from task_coordinator.values import instants
+from task_coordinator.values.statuses import FAILURES, FINAL, Need, Status, sql_is, sql_list
 
 _NO_LIMIT = 2**62
 _CLAIM_ORDER = "(-priority), run_at, id"
-_SHUNNED = ("seqscan", "bitmapscan", "sort", "incremental_sort", "hashjoin", "mergejoin")
-
-
-@contextmanager
-def following_indexes(using: str) -> Iterator[None]:
-    """For reads alone. A queue's statistics are always stale, so the planner is left no choice."""
-    if connections[using].vendor != "postgresql":
-        yield
-        return
-    names = ["jit", *(f"enable_{plan}" for plan in _SHUNNED)]
-    with transaction.atomic(using), connections[using].cursor() as cursor:
-        cursor.execute("SELECT " + ", ".join(f"set_config('{n}', 'off', true)" for n in names))
-        yield
-        # Inside a caller's transaction, only a rollback ends the settings.
-        transaction.set_rollback(True, using)
 
 
 def methods(using: str, status: str) -> list[str]:
     """The methods that have a job in this status."""
-    first = f"SELECT method FROM {tables.JOB} WHERE {_having(status)} {{}} ORDER BY method LIMIT 1"
+    jobs = f"SELECT method FROM task_coordinator_job WHERE {sql_is(status)}"
     statement = f"""WITH RECURSIVE hop(name) AS (
-            SELECT ({first.format("")})
-            UNION ALL SELECT ({first.format("AND method > name")}) FROM hop WHERE name IS NOT NULL)
+            SELECT ({jobs} ORDER BY method LIMIT 1)
+            UNION ALL SELECT ({jobs} AND method > name ORDER BY method LIMIT 1)
+            FROM hop WHERE name IS NOT NULL)
         SELECT name FROM hop WHERE name IS NOT NULL"""
-    return [name for (name,) in query(using, statement)]
+    return [name for (name,) in database(using).run(statement)]
 
 
 def ready_since(using: str) -> dict[str, datetime]:
     """For each method, when its oldest ready job was due: the oldest of each priority's first."""
-    first = f"""(SELECT id FROM {tables.JOB} WHERE status = 'ready' {{}}
-        ORDER BY method, {_CLAIM_ORDER} LIMIT 1)"""
-    lower = first.format("AND method = head.method AND (-priority) > (-head.priority)")
-    following = f"COALESCE({lower}, {first.format('AND method > head.method')})"
-    # No joins: on a table that it believes empty, the planner would read all of it for each hop.
+    ready = f"SELECT id FROM task_coordinator_job WHERE {sql_is(Status.READY)}"
+    first = f"ORDER BY method, {_CLAIM_ORDER} LIMIT 1"
     statement = f"""WITH RECURSIVE hop(pk) AS (
-            SELECT {first.format("")}
-            UNION ALL SELECT (SELECT {following} FROM {tables.JOB} AS head WHERE head.id = pk)
-                FROM hop WHERE pk IS NOT NULL)
-        SELECT method, min(run_at) FROM {tables.JOB}
-        WHERE id {sql.dialect(connections[using]).one_of("SELECT pk FROM hop")} GROUP BY method"""
-    return {method: clock.from_database(due) for method, due in query(using, statement)}
+            SELECT ({ready} {first})
+            UNION ALL SELECT (
+                SELECT COALESCE(
+                    ({ready} AND method = head.method AND (-priority) > (-head.priority) {first}),
+                    ({ready} AND method > head.method {first}))
+                FROM task_coordinator_job AS head WHERE head.id = pk)
+            FROM hop WHERE pk IS NOT NULL)
+        SELECT method, min(run_at) FROM task_coordinator_job
+        WHERE id = ANY(ARRAY(SELECT pk FROM hop)) GROUP BY method"""
+    return {method: instants.from_database(due) for method, due in database(using).run(statement)}
 
 
 def overdue(using: str, now: datetime, most: int) -> dict[str, tuple[int, datetime]]:
     """For each method, how many due jobs nobody has promoted, and when the oldest was due."""
     statement = f"""SELECT method, count(*), min(run_at) FROM (
-            SELECT method, run_at FROM {tables.JOB} WHERE status = 'scheduled' AND run_at <= %(due)s
-            ORDER BY run_at LIMIT %(most)s) AS late GROUP BY method"""
-    rows = query(using, statement, due=now, most=most)
-    return {method: (count, clock.from_database(due)) for method, count, due in rows}
+            SELECT method, run_at FROM task_coordinator_job
+            WHERE status = '{Status.SCHEDULED}' AND run_at <= :due ORDER BY run_at LIMIT :most
+        ) AS late GROUP BY method"""
+    rows = database(using).run(statement, due=now, most=most)
+    return {method: (count, instants.from_database(due)) for method, count, due in rows}
 
 
 @dataclass(frozen=True)
@@ -89,27 +74,27 @@ class Scan:
         return dict(self.select("SELECT method, count(*) FROM {} GROUP BY method", "method"))
 
     def counts_by_minute(self) -> list[tuple[str, datetime, int]]:
-        minute = "date_trunc('minute', finished_at)"
-        if connections[self.using].vendor == "sqlite":
-            minute = "substr(finished_at, 1, 16)"
-        statement = f"SELECT method, {minute}, count(*) FROM {{}} GROUP BY 1, 2"
+        statement = (
+            "SELECT method, date_trunc('minute', finished_at), count(*) FROM {} GROUP BY 1, 2"
+        )
         rows = self.select(statement, "method, finished_at")
-        return [(method, clock.from_database(start), count) for method, start, count in rows]
+        return [(method, instants.from_database(start), count) for method, start, count in rows]
 
     def first_end(self) -> datetime | None:
         rows = self.select("SELECT min(finished_at) FROM {}", "finished_at", "finished_at", each=1)
-        return clock.from_database(rows[0][0]) if rows and rows[0][0] else None
+        return instants.from_database(rows[0][0]) if rows and rows[0][0] else None
 
     def latest(self, count: int) -> list[tuple[datetime, int]]:
         """The ends and ids of those that ended last."""
         # Jobs that ended together keep their order in the index, or pages would overlap.
-        place = "-id" if connections[self.using].vendor == "sqlite" else "row_number() OVER ()"
-        statement = f"SELECT * FROM {{}} ORDER BY finished_at DESC, {place} LIMIT {count:d}"
+        statement = (
+            f"SELECT * FROM {{}} ORDER BY finished_at DESC, row_number() OVER () LIMIT {count:d}"
+        )
         return self.select(statement, "finished_at, id", each=count)
 
     def next_to_run(self, count: int) -> list[int]:
         """Ready jobs as they are claimed. No index orders the others, so `total` must be set."""
-        if self.status == "ready":
+        if self.status == Status.READY:
             statement = f"SELECT id FROM {{}} ORDER BY {_CLAIM_ORDER} LIMIT {count:d}"
             rows = self.select(statement, "priority, run_at, id", _CLAIM_ORDER, each=count)
         else:
@@ -120,50 +105,48 @@ class Scan:
     def run_times(self) -> list[tuple[str, timedelta]]:
         statement = "SELECT * FROM {} WHERE started_at IS NOT NULL"
         rows = self.select(statement, "method, started_at, finished_at")
-        return [(method, clock.aware(end) - clock.aware(start)) for method, start, end in rows]
+        return [
+            (method, instants.aware(end) - instants.aware(start)) for method, start, end in rows
+        ]
+
+    def counts_by_processor(self) -> dict[int, int]:
+        return dict(self.select("SELECT processor, count(*) FROM {} GROUP BY 1", "processor"))
+
+    def blocked_by_failures(self, most: int) -> list[tuple[int, int]]:
+        """The ids of blocked jobs and their failed parents. The scan may be of either side."""
+        if self.status == Status.BLOCKED:
+            near, far, far_statuses = "job_id", "parent_id", sql_list(FAILURES)
+        else:
+            near, far, far_statuses = "parent_id", "job_id", sql_list([Status.BLOCKED])
+        statement = f"""SELECT job_id, parent_id FROM task_coordinator_dependency
+            WHERE {near} = ANY(ARRAY(SELECT id FROM {{}})) AND needs_success
+                AND state <> '{Need.MET}'
+                AND (SELECT status FROM task_coordinator_job job WHERE job.id = {far})
+                    IN {far_statuses}
+            LIMIT {most:d}"""
+        return self.select(statement, "id")
 
     def select(self, statement: str, columns: str, order: str = "", each: int = 0) -> list[Any]:
-        """Runs a statement in which `{}` is a table, `found`, of these columns of the jobs."""
+        """Runs a statement in which `{}` is a table of these columns of the jobs."""
         if not self.methods:
             return []
-        connection = connections[self.using]
-        dialect = sql.dialect(connection)
-        if not order and self.status != "ready":
-            # Of the unfinished too: only the index on status gives this order.
+        if not order and self.status != Status.READY:
+            # Order the unfinished by their end too, as only the index on status gives that.
             order = "finished_at DESC" if self.status in FINAL else "finished_at"
-        run = f"""FROM {tables.JOB} WHERE {_having(self.status)} AND method = value
-            {"AND finished_at >= %(since)s" if self.since else ""}
-            {"AND finished_at < %(until)s" if self.until else ""}
-            {order and f"ORDER BY {order}"} LIMIT %(each)s"""
-        names = f"(SELECT value FROM {dialect.each('methods', 'text')}) AS names"
-        joined = f"LATERAL (SELECT {columns} {run}) AS run"
-        if dialect is sql.SQLITE:
-            joined = f"{tables.JOB} WHERE id IN (SELECT id {run})"
-        return query(
-            self.using,
-            statement.format(
-                f"(SELECT {columns} FROM {names} CROSS JOIN {joined} LIMIT %(total)s) AS found"
-            ),
-            methods=sql.array(connection, self.methods),
-            since=self.since,
-            until=self.until,
+        found = f"""(SELECT {columns}
+            FROM (SELECT value FROM unnest(:methods::text[]) AS given(value)) AS names
+            CROSS JOIN LATERAL (
+                SELECT {columns} FROM task_coordinator_job
+                WHERE {sql_is(self.status)} AND method = value
+                {"AND finished_at >= :since" if self.since else ""}
+                {"AND finished_at < :until" if self.until else ""}
+                {order and f"ORDER BY {order}"} LIMIT :each) AS taken
+            LIMIT :total) AS found"""
+        return database(self.using).run(
+            statement.format(found),
+            methods=[*self.methods],
+            since=self.since and instants.aware(self.since),
+            until=self.until and instants.aware(self.until),
             each=each or self.each,
             total=self.total,
         )
-
-
-def query(using: str, statement: str, **params: Any) -> list[Any]:
-    connection = connections[using]
-    for name, value in params.items():
-        if isinstance(value, datetime):
-            params[name] = clock.for_database(value, connection)
-    rows = sql.run(connection, statement, params)
-    if connection.vendor != "sqlite":
-        return rows
-    return [[v.replace(tzinfo=UTC) if isinstance(v, datetime) else v for v in row] for row in rows]
-
-
-def _having(status: str) -> str:
-    # SQLite uses a partial index only if the query repeats its condition.
-    condition = f"status = '{Status(status).value}'"
-    return condition if status == "ready" else f"{condition} AND NOT (status = 'ready')"

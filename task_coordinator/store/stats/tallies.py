@@ -12,12 +12,14 @@ from datetime import datetime, timedelta
 
 from django.db.models import Max, QuerySet
 
-from task_coordinator.db import batching, clock, sql
-from task_coordinator.store import tables
+from task_coordinator.db import batching, database
+from task_coordinator.models import Tally
 from task_coordinator.store.stats import scans
+from task_coordinator.values import instants
 from task_coordinator.values.recurrence import EPOCH
+from task_coordinator.values.statuses import FAILURES, Status
 
-COUNTED = ("succeeded", "failed", "timed-out")
+COUNTED = (Status.SUCCEEDED, *FAILURES)
 MINUTE, HOUR, EVER = timedelta(minutes=1), timedelta(hours=1), timedelta(0)
 KEPT = {MINUTE: HOUR, HOUR: timedelta(days=1)}
 #: A job's end is committed a little after it. One that takes longer than this is not counted.
@@ -26,14 +28,15 @@ SETTLING = timedelta(seconds=10)
 _NARROWEST = timedelta(milliseconds=1)
 _LOCK = "SELECT pg_advisory_xact_lock(hashtext('task_coordinator_tally'))"
 _ADD = """INSERT INTO task_coordinator_tally AS tally
-        (span, start, method, status, jobs, counted_until) VALUES (%s, %s, %s, %s, %s, %s)
+        (span, start, method, status, jobs, counted_until)
+    VALUES (:span, :start, :method, :status, :jobs, :until)
     ON CONFLICT (span, start, method, status)
     DO UPDATE SET jobs = tally.jobs + excluded.jobs, counted_until = excluded.counted_until"""
 
 
 def catch_up(using: str) -> Iterator[None]:
     """Counts what has ended and settled. It yields between slices, so that the caller can rest."""
-    now, mark = clock.now(using), counted_until(using)
+    now, mark = database(using).now(), counted_until(using)
     since, until = max(mark, window_start(HOUR, now)), now - SETTLING
     by_status = [scans.Scan(using, s, scans.methods(using, s), until=until) for s in COUNTED]
     width, limit = HOUR, batching.TALLIED_ROWS
@@ -57,11 +60,11 @@ def catch_up(using: str) -> Iterator[None]:
 
 def counted_until(using: str) -> datetime:
     latest = of_span(using, EVER).aggregate(latest=Max("counted_until"))["latest"]
-    return clock.aware(latest) if latest else EPOCH
+    return instants.aware(latest) if latest else EPOCH
 
 
-def of_span(using: str, span: timedelta) -> QuerySet[tables.Tally]:
-    return tables.Tally.objects.using(using).filter(span=int(span.total_seconds()))
+def of_span(using: str, span: timedelta) -> QuerySet[Tally]:
+    return Tally.objects.using(using).filter(span=int(span.total_seconds()))
 
 
 def floor(instant: datetime, span: timedelta) -> datetime:
@@ -81,23 +84,20 @@ def _add(
     mark: datetime,
     now: datetime,
 ) -> bool:
-    with sql.writing(using) as connection:
-        if connection.vendor == "postgresql":
-            sql.run(connection, _LOCK, {})
+    db = database(using)
+    with db.transaction():
+        db.lock(_LOCK)
         if counted_until(using) != mark or not any(counts.values()):
             return False
         spans = [EVER, *(span for span in KEPT if since >= window_start(span, now))]
-        starts = {
-            int(span.total_seconds()): clock.for_database(floor(since, span), connection)
-            for span in spans
-        }
         rows = [
-            (span, start, method, status, jobs, clock.for_database(until, connection))
-            for span, start in starts.items()
+            {"span": int(span.total_seconds()), "start": floor(since, span), "until": until}
+            | {"method": method, "status": status, "jobs": jobs}
+            for span in spans
             for status, by_method in counts.items()
             for method, jobs in by_method.items()
         ]
-        sql.run_many(connection, _ADD, rows)
+        db.run_many(_ADD, rows)
         for span in KEPT:
             of_span(using, span).filter(start__lt=window_start(span, now)).delete()
     return True

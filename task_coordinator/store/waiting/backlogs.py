@@ -17,14 +17,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from django.db.backends.base.base import BaseDatabaseWrapper
-
-from task_coordinator.db import batching, sql
+from task_coordinator.db import batching, database
+from task_coordinator.store.refusals import Settler
 
 #: A named tuple of columns, with `id` and `method` among them.
 Row = TypeVar("Row", bound=NamedTuple)
@@ -63,38 +62,36 @@ class _Group(NamedTuple):
 
 
 class Reader(Generic[Row]):
-    def __init__(self, backlog: Backlog[Row]) -> None:
-        self._backlog = backlog
+    def __init__(self, using: str, backlog: Backlog[Row], **params: Any) -> None:
+        self._using, self._backlog, self._params = using, backlog, params
+        self.settler = Settler(using)
         self._cursor = 0
 
-    def settle_batch(
-        self, connection: BaseDatabaseWrapper, settle: Callable[[list[Row]], int], **params: Any
-    ) -> int:
-        """Calls `settle`, which counts the rows that it could settle, and returns that count."""
+    def settle_batch(self, change: Callable[[list[Row]], int]) -> int:
+        """In one transaction, calls `change`, which counts the rows that it could settle."""
+        return self.settler.run(partial(self._settle_batch, change))
 
-        def read(name: str, **more: Any) -> list[Any]:
-            statement = _statements(self._backlog, sql.dialect(connection))[name]
-            row: Any = _Group if name == "groups" else self._backlog.row
-            return [*map(row._make, sql.run(connection, statement, params | more))]
-
-        def take(name: str, groups: Sequence[_Group], each: int) -> list[Any]:
-            firsts = sql.array(connection, [group.first_row for group in groups])
-            return read(name, firsts=firsts, each=each)
-
-        first = read("first")
+    def _settle_batch(self, change: Callable[[list[Row]], int]) -> int:
+        first = self._read("first")
         if len(first) <= batching.ROWS:
-            return settle(first) if first else 0
-        if settled := settle(self._share(read("groups"), take)):
+            return self.settler.settle(first, change)
+        settled = self.settler.settle(self._fair_batch(), change)
+        if settled or not self._backlog.can_be_held_up:
             return settled
-        if not self._backlog.can_be_held_up:
-            return 0
-        page = read("page", after=self._cursor)
+        page = self._read("page", after=self._cursor)
         self._cursor = page[-1].id if len(page) == batching.ROWS else 0
-        return settle(page)
+        return self.settler.settle(page, change)
 
-    def _share(
-        self, groups: list[_Group], take: Callable[[str, Sequence[_Group], int], list[Any]]
-    ) -> list[Row]:
+    def _read(self, name: str, **params: Any) -> list[Any]:
+        row: Any = _Group if name == "groups" else self._backlog.row
+        statement = _statements(self._backlog)[name]
+        return [*map(row._make, database(self._using).run(statement, **self._params, **params))]
+
+    def _take(self, end: str, groups: Sequence[_Group], each: int) -> list[Any]:
+        return self._read(end, firsts=[group.first_row for group in groups], each=each)
+
+    def _fair_batch(self) -> list[Row]:
+        groups = self._read("groups")
         few = max(batching.ROWS // 100, 1)
         size = batching.ROWS - few if self._backlog.can_be_held_up else batching.ROWS
         batch: list[Any] = []
@@ -103,22 +100,22 @@ class Reader(Generic[Row]):
         for _, of_one_priority in groupby(sorted(groups), attrgetter("rank")):
             if peers := [group for group in of_one_priority if group.method not in has_more]:
                 each = max(max(size - len(batch), few) // len(peers), 1)
-                rows = take("oldest", peers, each)
+                rows = self._take("oldest", peers, each)
                 counts = Counter(row.method for row in rows)
                 has_more |= {method for method, count in counts.items() if count >= each}
                 batch += rows
                 served += peers
         if self._backlog.can_be_held_up and served:
-            batch += take("newest", served, max(few // len(served), 1))
+            batch += self._take("newest", served, max(few // len(served), 1))
         return [*dict.fromkeys(batch)]
 
 
 @cache
-def _statements(backlog: Backlog[Any], dialect: sql.Dialect) -> dict[str, str]:
+def _statements(backlog: Backlog[Any]) -> dict[str, str]:
     table, lead, order = backlog.table, backlog.lead, backlog.order
     columns = ", ".join(backlog.row._fields)
     rows = f"{table} WHERE ({backlog.condition})"
-    lock = dialect.skip_locked if backlog.locks else ""
+    lock = "FOR NO KEY UPDATE SKIP LOCKED" if backlog.locks else ""
 
     def first_row(condition: str) -> str:
         return f"""(SELECT id FROM {rows} AND {condition}
@@ -129,18 +126,18 @@ def _statements(backlog: Backlog[Any], dialect: sql.Dialect) -> dict[str, str]:
     next_method = first_row(f"{lead} = head.{lead} AND method > head.method")
 
     def of_each_group(direction: str) -> str:
-        chosen = f"""FROM {rows} AND {same_method} AND (-priority) = (-head.priority)
-            AND {backlog.is_due}
-            ORDER BY {order} {direction}, id {direction} LIMIT %(each)s {lock}"""
         return f"""SELECT {", ".join(f"taken.{name}" for name in backlog.row._fields)}
-            FROM {table} AS head CROSS JOIN {dialect.lateral(table, columns, chosen)}
-            WHERE head.id {dialect.among("firsts")}"""
+            FROM {table} AS head CROSS JOIN LATERAL (
+                SELECT {columns} FROM {rows}
+                AND {same_method} AND (-priority) = (-head.priority) AND {backlog.is_due}
+                ORDER BY {order} {direction}, id {direction} LIMIT :each {lock}) AS taken
+            WHERE head.id = ANY(:firsts::bigint[])"""
 
     return {
         "first": f"""SELECT {columns} FROM {rows} AND {backlog.scope} AND {backlog.is_due}
-            ORDER BY {backlog.plain_order} LIMIT %(batch)s + 1 {lock}""",
+            ORDER BY {backlog.plain_order} LIMIT :batch + 1 {lock}""",
         "page": f"""SELECT {columns} FROM {rows} AND {backlog.is_due}
-            AND id > CAST(%(after)s AS bigint) ORDER BY id LIMIT %(batch)s {lock}""",
+            AND id > :after::bigint ORDER BY id LIMIT :batch {lock}""",
         "groups": f"""WITH RECURSIVE hop(pk) AS (
                 SELECT {first_row(f"{lead} = value")} FROM ({backlog.lead_values}) AS leads
                 UNION ALL SELECT (
@@ -148,7 +145,7 @@ def _statements(backlog: Backlog[Any], dialect: sql.Dialect) -> dict[str, str]:
                     FROM {table} AS head WHERE head.id = pk
                 ) FROM hop WHERE pk IS NOT NULL)
             SELECT -priority, method, id FROM {table}
-            WHERE id {dialect.one_of("SELECT pk FROM hop")} AND {backlog.is_due}""",
+            WHERE id = ANY(ARRAY(SELECT pk FROM hop)) AND {backlog.is_due}""",
         "oldest": of_each_group("ASC"),
         "newest": of_each_group("DESC"),
     }

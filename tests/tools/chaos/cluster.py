@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 import psycopg
 
-from tests.support import batches, ledger, wait_until
+from tests.support import ledger, wait_until
 from tests.support.postgres import Postgres
 from tests.support.processes import Process
 from tests.support.proxy import Proxy
@@ -111,7 +111,7 @@ class Cluster(contextlib.ExitStack):
             "PYTHONPATH": os.pathsep.join([str(self.directory), str(IMPORT_ROOT)]),
             "PYTHONUNBUFFERED": "1",
             "CHAOS_PORT": str(via.port),
-            batches.ENVIRONMENT_VARIABLE: str(self._batch_size),
+            "TEST_BATCH_SIZE": str(self._batch_size),
             ledger.ENVIRONMENT_VARIABLE: str(self.ledger.path),
             trail.ENVIRONMENT_VARIABLE: str(self.trail),
         }

@@ -27,23 +27,23 @@ def _slow_commits(table, condition):
             FOR EACH ROW WHEN ({condition}) EXECUTE FUNCTION chaos_linger()"""
 
 
-_ROW_LOCK = r"\.select_for_update\([^)]*\)|FOR NO KEY UPDATE SKIP LOCKED"
+_ROW_LOCK = "FOR NO KEY UPDATE SKIP LOCKED"
 
 SABOTAGES = {
-    # Any attempt may record a success, whoever holds the claim.
+    # Any attempt may record an outcome, whoever holds the claim.
     "fencing": Sabotage(
         [
             (
-                "store/attempts/successes.py",
-                r"AND claim = (\S+) AND status \|\| '' = 'running'",
-                "",
+                "store/transitions.py",
+                r'Transition\(\[Status.RUNNING\], changes, "claim [^"]*"\)',
+                "Transition(Status.values, changes)",
             ),
             ("store/attempts/recording.py", r" or row\.claim != claim\.token", ""),
-            ("store/attempts/recording.py", r'row\.status != "running"', "False"),
+            ("store/attempts/recording.py", r"row\.status != Status.RUNNING", "False"),
         ]
     ),
     "claim-lock": Sabotage(
-        [("store/attempts/claiming.py", _ROW_LOCK, "")],
+        [("store/attempts/claim.sql", _ROW_LOCK, "")],
         (_slow_commits("job", "NEW.status = 'running' AND NEW.method = 'plain'"),),
     ),
     "tick-uniqueness": Sabotage(

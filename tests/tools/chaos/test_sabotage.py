@@ -30,7 +30,8 @@ def test_sabotage_still_applies(tmp_path, name):
     package = Cluster(tmp_path).package
     SABOTAGES[name].edit(package)
     for file, _, _ in SABOTAGES[name].edits:
-        compile((package / file).read_text(), file, "exec")
+        if file.endswith(".py"):
+            compile((package / file).read_text(), file, "exec")
 
 
 def test_sabotage_that_no_longer_applies_says_so(tmp_path):

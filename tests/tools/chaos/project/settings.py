@@ -4,7 +4,7 @@ from tests.support import batches
 
 from .methods import HANDLERS, LEASE, SCHEDULES
 
-batches.shrink_as_the_environment_says()
+batches.shrink(int(os.environ["TEST_BATCH_SIZE"]))
 
 SECRET_KEY = "only-for-tests"
 USE_TZ = True

@@ -1,0 +1,1 @@
+"""PostgreSQL, through psycopg 3. Nothing outside this package imports psycopg."""

@@ -1,0 +1,24 @@
+"""Tells workers to stop the jobs that were cancelled, or whose claims were taken from them."""
+
+from task_coordinator.config.conf import conf
+from task_coordinator.processor.runtime.chore import Chore
+from task_coordinator.processor.runtime.stop_policy import Reason
+from task_coordinator.processor.upkeep.workers import Workers
+from task_coordinator.store import wakeups
+from task_coordinator.store.attempts import running
+
+
+class CancelWatcher(Chore):
+    name = "search for cancelled jobs"
+    topic = wakeups.CANCEL
+
+    def __init__(self, using: str, workers: Workers) -> None:
+        self._using, self._workers = using, workers
+
+    def step(self) -> float:
+        runs = [(shared, stop.run) for shared in self._workers.states for stop in shared.stops()]
+        rows = running.claim_states(self._using, [run.job for _, run in runs]) if runs else {}
+        for shared, run in runs:
+            if (row := rows.get(run.job)) and (row.cancel_requested or row.token != run.token):
+                shared.order_stop(run, Reason.CANCEL if row.cancel_requested else Reason.LEASE)
+        return conf().poll_interval.total_seconds()
