@@ -17,6 +17,8 @@ from tests.support import GROUP, wait_until
 from tests.support.processes import Process
 from tests.support.servers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def manage(request, tmp_path):

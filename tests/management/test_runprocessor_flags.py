@@ -112,6 +112,7 @@ def reloading(site):
     return site.start("--reload", "--processes", "1", settings=own, wait=False)
 
 
+@pytest.mark.slow
 def test_reload_runs_new_code_once_the_running_job_has_ended(site, ledger, reloading):
     assert schedule("answer").wait("60s").result == 1
     held = schedule("hold")
@@ -155,6 +156,7 @@ def test_one_ctrl_c_lets_the_job_of_a_reloading_processor_finish(ledger, reloadi
 
 
 @pytest.mark.postgres
+@pytest.mark.slow
 def test_killed_reloader_leaves_no_orphan(ledger, reloading):
     held = schedule("hold")
     ledger.wait("start", held, timeout=60)

@@ -7,6 +7,8 @@ from django.db import connection
 
 from .reader import Reader
 
+pytestmark = pytest.mark.slow
+
 START = "django-admin startproject mysite ."
 
 

@@ -9,7 +9,7 @@ from tests.support import handler, holds_for, wait_for_status, wait_until
 from tests.support.factories import JobFactory
 from tests.support.settling import assert_settles
 
-pytestmark = pytest.mark.postgres
+pytestmark = [pytest.mark.postgres, pytest.mark.slow]
 
 ONE = ("--processes", "1")
 CAUSE = "the auditor objects"

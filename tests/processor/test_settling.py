@@ -14,7 +14,7 @@ from tests.support.settling import assert_settles
 
 __all__ = ["callers"]
 
-pytestmark = pytest.mark.postgres
+pytestmark = [pytest.mark.postgres, pytest.mark.slow]
 
 ONE = ("--processes", "1")
 CROWD = [{"n": n} for n in range(10)]

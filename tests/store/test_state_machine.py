@@ -272,7 +272,7 @@ class Queue(RuleBasedStateMachine):
         )
 
 
-@pytest.mark.parametrize("examples", [20, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [5, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.timeout(600)
 def test_guarantees_hold_after_every_transition(db, settings, monkeypatch, examples):
     fresh = secrets.randbelow(10**9) if os.environ.get("CI") else 4

@@ -4,9 +4,11 @@
     pytest tests/test_x.py --database sqlite    on a SQLite file, with startproject's settings
 
 Markers. `postgres` and `sqlite` tests are deselected on the other database. `make test` leaves out
-`slow` (run by `tox -e faults`) and `browser` (`tox -e browser`). The `postgres`, `proxy` and
-`pgbouncer` fixtures imply `postgres`, and `pgbouncer` implies `slow`. A test has 120 s unless it
-is marked `timeout(n)`. `django_db(databases=["default", "other"])` gives a second database.
+`slow` (run by `tox -e slow`) and `browser` (`tox -e browser`), and on SQLite also `processes`
+(`tox -e newest`). The `postgres`, `proxy` and `pgbouncer` fixtures imply `postgres`, `pgbouncer`
+implies `slow`, and `site` implies `processes`. A test that needs no database runs once, with the
+PostgreSQL tests. A test has 120 s unless it is marked `timeout(n)`.
+`django_db(databases=["default", "other"])` gives a second database.
 
 A test with real processes:
 
@@ -39,7 +41,8 @@ proxy (proxy.py): pass it as `via=`
 pgbouncer (pgbouncer.py): in transaction mode; pass it as `via=`
 
 Rows come from `tests.support.factories`. Wait with `wait_until`, `wait_for_status` and `holds_for`,
-and race with `concurrently`.
+and race with `concurrently`. The `small_batches` fixture (batches.py) shrinks every batch size, so
+that a few rows pass it. `assert_settles` (settling.py) checks that a processor has gone idle.
 """
 
 from .processes import GROUP, SUPERVISOR, TREE, WORKERS, is_alive

@@ -131,6 +131,7 @@ def test_stored_rows_open_whole_after_migrating(old, new, ledger):
 
 
 @pytest.mark.postgres
+@pytest.mark.slow
 def test_migrating_beside_an_old_processor_loses_and_repeats_nothing(old, new, ledger, postgres):
     processor = old.start()
     ledger.wait("start", method="hold")
