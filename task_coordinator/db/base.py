@@ -10,7 +10,8 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from django.db import Error, transaction
-from django.db.models import Model
+from django.db.models import Model, Q, QuerySet
+from django.db.models.functions import Now
 
 from task_coordinator.db import batching, clock
 
@@ -168,7 +169,7 @@ class Database:
         return False
 
     def update_before_commit(self, updates: Mapping[str, Params]) -> list[Any]:
-        """Runs UPDATEs of one row each, at the end of a handler's transaction. The last answers."""
+        """Runs one-row UPDATEs as a handler's transaction ends. Returns the last one's rows."""
         return [self.run(update, **row) for update, row in updates.items()][-1]
 
     @property
@@ -195,9 +196,9 @@ class Database:
     def lease_duration(self, setting: timedelta) -> timedelta:
         return setting
 
-    def dead_processors(self, leases: Iterable[tuple[int, int, float]]) -> list[int]:
-        """The ids of the leases whose process has ended. A lease is (id, pid, start time)."""
-        return []
+    def lease_has_ended(self, leases: QuerySet[Any]) -> Q:
+        """A filter for those of the leases that have ended."""
+        return Q(expires_at__lte=Now())
 
     def uptime(self) -> timedelta:
         return timedelta.max
@@ -205,7 +206,7 @@ class Database:
     # Wake-ups
 
     def notify(self, payload: str) -> None:
-        """It raises no error, as the caller's job has been committed."""
+        """Inside a transaction, it goes out at the commit."""
 
     def listen(self, even_behind_a_pooler: bool) -> bool:
         """Tells whether notices can reach this connection."""

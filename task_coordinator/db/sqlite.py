@@ -6,17 +6,17 @@ import json
 import re
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import Any
 
-import psutil
+from django.db.models import Q, QuerySet
 
 from task_coordinator.db import batching, clock
 from task_coordinator.db.base import Database, Params, with_placeholders
-from task_coordinator.values import instants
+from task_coordinator.values import instants, processes
 from task_coordinator.values.durations import LONGEST, MICROSECOND
 
 #: Each PostgreSQL phrase that statements may use, and what SQLite says for it. The order matters.
@@ -44,7 +44,7 @@ _LOOK_FOR_WRITES_EVERY = 0.05
 class SQLite(Database):
     is_supported = sqlite3.sqlite_version_info >= (3, 35)
 
-    _taught: sqlite3.Connection | None = None
+    _has_functions: sqlite3.Connection | None = None
     _data_version: object = None
 
     def run(self, statement: str, /, **params: Any) -> list[Any]:
@@ -80,9 +80,9 @@ class SQLite(Database):
 
     def _add_functions(self) -> None:
         self.connection.ensure_connection()
-        if (raw := self.connection.connection) is not self._taught:
+        if (raw := self.connection.connection) is not self._has_functions:
             raw.create_function("task_coordinator_later", 2, _later)
-            self._taught = raw
+            self._has_functions = raw
 
     def instant_to_store(self, instant: datetime) -> str:
         return str(instant.astimezone(UTC).replace(tzinfo=None))
@@ -108,8 +108,10 @@ class SQLite(Database):
         """One long write would block every heartbeat, so a lease lasts as long as its process."""
         return LONGEST
 
-    def dead_processors(self, leases: Iterable[tuple[int, int, float]]) -> list[int]:
-        return [pk for pk, pid, started in leases if not _is_running(pid, started)]
+    def lease_has_ended(self, leases: QuerySet[Any]) -> Q:
+        # List the dead, and not the living, as a processor can start at any moment.
+        rows = leases.values_list("id", "pid", "process_started")
+        return Q(id__in=[pk for pk, pid, started in rows if not processes.is_running(pid, started)])
 
     def receive(self, seconds: float) -> list[str]:
         """SQLite has no notices, but tells cheaply whether another connection has written."""
@@ -143,13 +145,3 @@ def _translate(statement: str) -> str:
 def _later(instant: str, microseconds: int) -> str:
     """SQLite's own date arithmetic stops at milliseconds."""
     return str(datetime.fromisoformat(instant) + timedelta(microseconds=microseconds))
-
-
-def _is_running(pid: int, started: float) -> bool:
-    """`started` counts from the host's boot, so that setting the clock does not change it."""
-    try:
-        process = psutil.Process(pid)
-        is_same = abs(process.create_time() - psutil.boot_time() - started) < 2
-        return is_same and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

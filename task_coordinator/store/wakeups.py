@@ -3,13 +3,18 @@
 A topic is a method with a ready job, or one of the names below, which no method can have.
 """
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from django.db import Error
+
 from task_coordinator.config.conf import conf
 from task_coordinator.db import Database, database
+
+logger = logging.getLogger("task_coordinator")
 
 PROMOTE = ":promote"
 TICK = ":tick"
@@ -50,7 +55,10 @@ def _send_now(db: Database, topics: Sequence[str]) -> None:
         if now - _last_sent.get((db.alias, topic), -QUIET) >= QUIET:
             _last_sent[db.alias, topic] = now
             fresh.append(topic)
-    _notify(db, fresh)
+    try:
+        _notify(db, fresh)
+    except Error as error:  # The caller's job is committed, so its call must not fail.
+        logger.debug("Could not send a wake-up: %s", error)
 
 
 def _notify(db: Database, topics: Sequence[str]) -> None:

@@ -174,3 +174,19 @@ def test_place_that_recovery_frees_is_taken_without_a_poll(site, ledger):
     os.kill(worker, signal.SIGKILL)
 
     ledger.wait("start", second, timeout=10)
+
+
+@pytest.mark.postgres
+def test_method_whose_limit_is_locked_holds_up_no_other(site, postgres):
+    site.configure(JOB_HANDLERS={"a": handler("echo", concurrency=1), "b": handler("echo")})
+    site.start("--processes", "1")
+    for method in "ab":
+        wait_for_status(schedule(method), "succeeded")
+
+    with postgres.connect(connection.settings_dict["NAME"]) as other, other.transaction():
+        assert other.execute("SELECT 1 FROM task_coordinator_limit FOR UPDATE").fetchall()
+        held_up = schedule("a")
+        for job in schedule_many("b", [{}] * 3):
+            wait_for_status(job, "succeeded", timeout=10)
+
+    wait_for_status(held_up, "succeeded")

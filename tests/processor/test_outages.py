@@ -219,10 +219,11 @@ def test_claim_that_commits_after_the_reconnect_is_handed_back(site, ledger, pro
     fault = proxy.drop("dispatcher", TO_SERVER, after=CLAIM, new=False)
     job = schedule("echo")
     wait_until(lambda: fault.hits)
-    job.reschedule(job.run_at.replace(year=2999))
+    due = job.run_at
+    job.reschedule(due.replace(year=2999))
     processor.wait_for_output("dispatcher has reached the database again")
     processor.freeze()
-    Job.objects.filter(pk=job.pk).update(status="ready")
+    Job.objects.filter(pk=job.pk).update(status="ready", run_at=due)
 
     proxy.heal()
 

@@ -6,7 +6,6 @@ clients. So they are used only on a connection that goes straight to the server.
 
 from __future__ import annotations
 
-import logging
 import select
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,8 +28,6 @@ from task_coordinator.db import clock, errors
 from task_coordinator.db.base import Columns, Database, Params, SnapshotHolder, Updated
 from task_coordinator.db.postgres import catalog, statements
 from task_coordinator.values import instants
-
-logger = logging.getLogger("task_coordinator")
 
 CHANNEL = "task_coordinator"
 #: COPY takes two more round trips than INSERT.
@@ -221,12 +218,9 @@ class Postgres(Database):
     # Wake-ups
 
     def notify(self, payload: str) -> None:
-        try:
-            if (raw := self.connection.connection) is not None:
+        if (raw := self.connection.connection) is not None:
+            with self.connection.wrap_database_errors:
                 raw.execute(_notify(payload))
-        except psycopg.Error as error:
-            self.connection.errors_occurred = True
-            logger.debug("Could not send a wake-up: %s", error)
 
     def own_options(self, role: str) -> dict[str, Any]:
         options = super().own_options(role)

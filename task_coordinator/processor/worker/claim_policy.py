@@ -110,6 +110,11 @@ def after_round(method: MethodState, request: Request, done: Round, now: float) 
     return MethodState(method.handler, supply, position, rests_until, now, method.pace, limit)
 
 
+def after_failed_round(method: MethodState, now: float) -> MethodState:
+    """It counts as served, so that a method whose claims wait for a lock holds up no other."""
+    return method._replace(served_at=now)
+
+
 def needs_scan(request: Request, done: Round) -> bool:
     """Whether the round used up the priorities that it was allowed, and lower ones remain."""
     has_run_out = not (done.full or done.position) and request.free > 0
@@ -127,9 +132,8 @@ def after_jobs(method: MethodState, seconds: Sequence[float]) -> MethodState:
     """Some of its jobs have ended, and took these times."""
     pace = max(sum(seconds) / len(seconds), 1e-6)
     if method.pace is not None:
-        pace = max(
-            pace, (pace + method.pace) / 2
-        )  # A slowdown counts at once, a speed-up by halves.
+        # A slowdown counts at once, a speed-up by halves.
+        pace = max(pace, (pace + method.pace) / 2)
     supply = Supply.READY if method.supply is Supply.FULL else method.supply
     return method._replace(supply=supply, pace=pace)
 

@@ -157,6 +157,8 @@ class Dispatcher(Chore):
         try:
             done = self._send(request, succeeded)
         except Error as error:
+            if request:
+                self._methods.note_failed_round(request)
             if errors.kind(error) is not errors.Kind.REFUSAL:
                 raise
             self._after_refusal(request, error)

@@ -61,6 +61,10 @@ class ReadyMethods:
             # Scan past the priorities that were just tried: any job that is left there is locked.
             self._to_scan.setdefault(method, request.worst_rank + 1)
 
+    def note_failed_round(self, request: Request) -> None:
+        state = self._states[request.handler.method]
+        self._set(claim_policy.after_failed_round(state, time.monotonic()))
+
     def note_ended(self, claims: Sequence[Claim]) -> None:
         for method, group in groupby(claims, attrgetter("handler.method")):
             seconds = [claim.ended - claim.started for claim in group]

@@ -8,13 +8,12 @@ import socket
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-import psutil
 from django.db.models import Exists, OuterRef, Q, QuerySet
-from django.db.models.functions import Now
 
 from task_coordinator.db import database
 from task_coordinator.models import Lease
 from task_coordinator.store import querysets
+from task_coordinator.values import processes
 from task_coordinator.values.durations import MICROSECOND
 from task_coordinator.values.statuses import Status
 
@@ -42,7 +41,7 @@ def renew(using: str, profile: Profile, duration: timedelta) -> bool:
     now = db.now()
     row = Lease(**vars(profile), started_at=now, heartbeat_at=now, expires_at=now + duration)
     row.host, row.pid = socket.gethostname(), os.getpid()
-    row.process_started = psutil.Process().create_time() - psutil.boot_time()
+    row.process_started = processes.start_time(row.pid)
     _all(using).bulk_create([row], ignore_conflicts=True)
     return True
 
@@ -75,9 +74,7 @@ def forget_ended(using: str) -> None:
 
 
 def _has_ended(using: str) -> Q:
-    # List the dead, and not the living, as a processor can start at any moment.
-    dead = database(using).dead_processors(_all(using).values_list("id", "pid", "process_started"))
-    return Q(expires_at__lte=Now()) | Q(id__in=dead)
+    return database(using).lease_has_ended(_all(using))
 
 
 def _all(using: str) -> QuerySet[Lease]:
