@@ -25,6 +25,7 @@ from task_coordinator.models import IntervalLock, Job
 from task_coordinator.models.attempt_context import AttemptContext
 from task_coordinator.processor.runtime import stop_outcomes
 from task_coordinator.processor.runtime.recorder import Recorder
+from task_coordinator.processor.worker.claim_policy import serving_order
 from task_coordinator.scheduler import Scheduler
 from task_coordinator.store.attempts import claiming, successes
 from task_coordinator.store.attempts.claims import Claim, Kind
@@ -85,7 +86,7 @@ def time_out(job: Job) -> Job:
     if job.status == Status.RUNNING:
         claim = Claim.on(job, job.claim, handler, time.monotonic())  # type: ignore[arg-type]
     else:
-        claim = _claim_out_of_turn(using, job, handler)
+        claim = _claim_by_id(using, job, handler)
     outcomes.conclude(claim, stop_outcomes.crashed(-signal.SIGKILL))
     with _committing():
         _record(Recorder(using, revoke=True), claim)
@@ -107,7 +108,7 @@ class _JobFinder:
     ) -> None:
         self._using, self._handlers, self._claimant = using, handlers, claimant
         self._with_schedules, self._clock_changes = with_schedules, clock_changes
-        self._last_turns, self._turns = dict.fromkeys(handlers, 0), count(1)
+        self._served_at, self._rounds = dict.fromkeys(handlers, 0), count(1)
         if with_schedules:
             editing.save(using, [*definitions.declared().values()], claimant.processor)
         self._began = database(using).now()
@@ -122,12 +123,12 @@ class _JobFinder:
             heads = claiming.heads(self._using, self._handlers)
             if control.requeue(self._using, [m for m in heads if heads[m].must_wait]):
                 continue
-            ranks = {method: head.position.rank for method, head in heads.items()}
-            for method in sorted(ranks, key=lambda m: (ranks[m], self._last_turns[m], m)):
+            order = sorted(serving_order(m, heads[m].position, self._served_at[m]) for m in heads)
+            for *_, method in order:
                 request = claiming.Request(self._handlers[method], 1, 1)
                 done = claiming.claim(self._using, self._claimant, request)
                 if done.claims:
-                    self._last_turns[method] = next(self._turns)
+                    self._served_at[method] = next(self._rounds)
                     return done.claims[0]
                 if done.full and done.full.retry_in is not None:
                     wait = min(wait, done.full.retry_in)
@@ -187,7 +188,7 @@ def _promote(using: str) -> float:
     return work.seconds_until_work
 
 
-def _claim_out_of_turn(using: str, job: Job, handler: Handler) -> Claim:
+def _claim_by_id(using: str, job: Job, handler: Handler) -> Claim:
     is_early = job.status == Status.READY and instants.aware(job.run_at) > database(using).now()
     if job.status == Status.SCHEDULED or is_early:
         job.reschedule()

@@ -29,7 +29,7 @@ from task_coordinator.models.job import JobQuerySet
 from task_coordinator.values.statuses import FINAL, UNFINISHED, UNSUCCESSFUL, WAITING, Status
 
 #: After so many seconds a request answers, and the next one takes the work on.
-PATIENCE = 5.0
+SECONDS_PER_REQUEST = 5.0
 #: Up to this many jobs get a line each in the admin's log. More get one line for each request.
 LOGGED_SINGLY = 100
 _IDS_A_REQUEST = 50_000
@@ -143,7 +143,7 @@ class ActionView:
         )
 
     def _carry_out(self) -> HttpResponse:
-        deadline, state = time.monotonic() + PATIENCE, self.request.POST
+        deadline, state = time.monotonic() + SECONDS_PER_REQUEST, self.request.POST
         above, up_to = _number(state, "above", -(2**63)), _number(state, "up_to", 2**63 - 1)
         before = _number(state, "changed", 0)
         ids = self.eligible.walk(above, up_to, _IDS_A_REQUEST)

@@ -17,7 +17,7 @@ QUERY_CANCELLED = "57014"
 NO_PREPARED_STATEMENT = "26000"
 
 
-class Kind(Enum):
+class ErrorKind(Enum):
     #: Another transaction is in the way. Try again soon.
     CONTENTION = auto()
     #: The connection is of no use. Open another.
@@ -26,13 +26,13 @@ class Kind(Enum):
     REFUSAL = auto()
 
 
-def kind(error: BaseException) -> Kind:
+def kind(error: BaseException) -> ErrorKind:
     name = code(error)
     if name.startswith(_CONTENTION):
-        return Kind.CONTENTION
+        return ErrorKind.CONTENTION
     # An error with no code comes from the driver, which has lost its connection or refuses a value.
     is_lost = not name and not isinstance(error, DataError)
-    return Kind.OUTAGE if is_lost or name.startswith(_OUTAGE) else Kind.REFUSAL
+    return ErrorKind.OUTAGE if is_lost or name.startswith(_OUTAGE) else ErrorKind.REFUSAL
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def refusal_ignored() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if kind(error) is not Kind.REFUSAL:
+        if kind(error) is not ErrorKind.REFUSAL:
             raise
 
 

@@ -18,7 +18,7 @@ class ProcessorHealth:
 
     @property
     def slots_in_use(self) -> int:
-        # Jobs that were claimed ahead are running too, and wait for a slot.
+        # Jobs that were prefetched are running too, and wait for a slot.
         return min(self.running, self.lease.slots)
 
 

@@ -16,7 +16,7 @@ from task_coordinator.models import Dependency, Job, Pause
 from task_coordinator.store.stats import scans
 from task_coordinator.values import instants
 from task_coordinator.values.spelling import quote
-from task_coordinator.values.statuses import FAILURES, Status
+from task_coordinator.values.statuses import FAILURES, Need, Status, Turn
 
 _DEPENDENCIES_NAMED = 5
 
@@ -60,11 +60,11 @@ def _for_its_time(job: Job, now: datetime) -> Iterator[Reason]:
 def _for_other_jobs(job: Job) -> Iterator[Reason]:
     jobs = Job.objects.using(job.database)
     if job.status == Status.BLOCKED and job.turn:
-        holder = jobs.filter(serial_key=job.serial_key, turn="held").values_list("id", flat=True)
+        holder = jobs.filter(serial_key=job.serial_key, turn=Turn.HELD).values_list("id", flat=True)
         text = _("It is in line for the serial key %(key)s.") % {"key": quote(job.serial_key)}
         yield Reason(text, job=next(iter(holder), None))
     elif job.waits_for_other_jobs:
-        unmet = Dependency.objects.using(job.database).filter(job=job.pk).exclude(state="met")
+        unmet = Dependency.objects.using(job.database).filter(job=job.pk).exclude(state=Need.MET)
         status = Subquery(jobs.filter(id=OuterRef("parent")).values("status"))
         failed = unmet.alias(status=status).filter(needs_success=True, status__in=FAILURES)
         if parents := failed.values_list("parent", flat=True)[:_DEPENDENCIES_NAMED]:

@@ -24,7 +24,9 @@ from task_coordinator.values import instants, payloads
 from task_coordinator.values.durations import Duration, parse_duration
 from task_coordinator.values.statuses import FINAL, WAITING, Status, Turn
 
-_TO_REVIEW = Q(turn="asking") | Q(finished_at__isnull=False) & (Q(turn="held") | Q(awaited=True))
+_TO_REVIEW = Q(turn=Turn.ASKING.value) | Q(finished_at__isnull=False) & (
+    Q(turn=Turn.HELD.value) | Q(awaited=True)
+)
 
 
 class JobQuerySet(models.QuerySet["Job"]):
@@ -82,7 +84,7 @@ class Job(Routed):
     id = models.BigAutoField(primary_key=True)
     method = models.CharField(_("method"), max_length=255)
     params = PayloadField(_("params"), default=dict, blank=True)
-    status = models.CharField(_("status"), max_length=9, choices=Status, default="ready")
+    status = models.CharField(_("status"), max_length=9, choices=Status, default=Status.READY.value)
     priority = models.SmallIntegerField(_("priority"), default=0)
     run_at = InstantField(_("due"), default=timezone.now)
     created_at = InstantField(_("created"), default=timezone.now)
@@ -200,7 +202,7 @@ class Job(Routed):
                 condition=Q(dedupe_key__isnull=False),
             ),
             models.UniqueConstraint(
-                fields=["serial_key"], name="tc_job_one_turn", condition=Q(turn="held")
+                fields=["serial_key"], name="tc_job_one_turn", condition=Q(turn=Turn.HELD.value)
             ),
             models.UniqueConstraint(
                 fields=["interval_lock", "tick"],

@@ -50,16 +50,18 @@ class Dependency(models.Model):
         indexes = [
             models.Index(fields=["job", "state"], name="tc_dependency_job"),
             models.Index(fields=["parent", "state"], name="tc_dependency_parent"),
-            models.Index(fields=["id"], name="tc_dependency_check", condition=Q(state="check")),
+            models.Index(
+                fields=["id"], name="tc_dependency_check", condition=Q(state=Need.CHECK.value)
+            ),
             models.Index(
                 *(F("method"), expressions.rank(), F("job"), F("id")),
                 name="tc_dependency_check_order",
-                condition=Q(state="check"),
+                condition=Q(state=Need.CHECK.value),
             ),
             models.Index(
                 *(F("parent"), F("method"), expressions.rank(), F("job"), F("id")),
                 name="tc_dependency_release_order",
-                condition=Q(state="waiting"),
+                condition=Q(state=Need.WAITING.value),
             ),
         ]
 

@@ -40,7 +40,7 @@ class JobOperations(Protocol):
 
 
 class ScheduleOperations(Protocol):
-    """Those that return a boolean tell whether the schedule still exists, except for `merge`."""
+    """`pause`, `resume`, `skip` and `backoff` return False if the schedule has been deleted."""
 
     def pause(self, using: str, pk: int) -> bool: ...
     def resume(self, using: str, pk: int) -> bool: ...

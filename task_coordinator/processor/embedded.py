@@ -12,7 +12,7 @@ from typing import Self
 from task_coordinator.config import options, registry
 from task_coordinator.processor.runtime import stop_outcomes
 from task_coordinator.processor.runtime.shared_state import MOST_SLOTS, SharedState
-from task_coordinator.processor.runtime.stop_policy import GRACE
+from task_coordinator.processor.runtime.stop_policy import EXIT_AFTER_ABORT
 from task_coordinator.processor.runtime.threads import is_processor_thread, new_thread
 from task_coordinator.processor.runtime.waker import Waker
 from task_coordinator.processor.upkeep.recovery import WorkerExit
@@ -91,7 +91,7 @@ class Processor:
                 if upkeep.has_died or shared.is_shutting_down:
                     shared.shut_down()
                     upkeep.stop_ticking()
-                if time.monotonic() > shared.abort_at + 2 * GRACE:
+                if time.monotonic() > shared.abort_at + EXIT_AFTER_ABORT:
                     break
         finally:
             shared.drain()

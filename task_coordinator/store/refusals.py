@@ -29,7 +29,7 @@ class Settler:
                 return batch()
         except Error as error:
             is_nested = database(self._using).connection.in_atomic_block  # The outer one halves.
-            if self._is_halving or is_nested or errors.kind(error) is not errors.Kind.REFUSAL:
+            if self._is_halving or is_nested or errors.kind(error) is not errors.ErrorKind.REFUSAL:
                 raise
             self.refusal = error
         return self.run(batch)
@@ -51,7 +51,7 @@ class Settler:
                 with database(self._using).transaction(savepoint=True):
                     settled += change(part)
             except Error as error:
-                if errors.kind(error) is not errors.Kind.REFUSAL:
+                if errors.kind(error) is not errors.ErrorKind.REFUSAL:
                     raise
                 if len(part) == 1:
                     self.refusal, refused = error, refused + 1

@@ -13,6 +13,8 @@ A blocked job that has a turn is in its serial key's line. One without waits for
     none ──PROMOTE──▶ asking ──WAIT_IN_LINE──▶ waiting ──TAKE_TURN──▶ held ──LEAVE_LINE──▶ none
                          ▲───────────ASK──────────┘
 
+A job whose key is free skips ahead: TAKE_TURN also applies to one that is asking, or has no turn.
+
 A transition changes only rows that are in one of its source statuses. One that an attempt makes is
 also fenced: the row must still have the token of that attempt's claim.
 """
@@ -29,7 +31,7 @@ from task_coordinator.store import wakeups
 from task_coordinator.values.statuses import UNSUCCESSFUL, WAITING, Status, Turn, sql_list
 
 #: Whether a serial key or another job may wait for this one.
-_IS_AWAITED = "(awaited OR turn IS NOT NULL)"
+IS_AWAITED = "(awaited OR turn IS NOT NULL)"
 
 
 class Moved(NamedTuple):
@@ -63,7 +65,7 @@ class Transition:
     @cached_property
     def returning_is_awaited(self) -> str:
         """The statement for one job, for a caller that runs it and sends its own wake-ups."""
-        return self._update("id = :id", _IS_AWAITED)
+        return self._update("id = :id", IS_AWAITED)
 
     @cached_property
     def _for_one(self) -> str:
@@ -74,8 +76,9 @@ class Transition:
         return self._update("id = ANY(:ids::bigint[])")
 
     def _update(self, target: str, returning: str = "") -> str:
-        concerns_promoter = f"""CASE WHEN finished_at IS NOT NULL THEN {_IS_AWAITED}
+        concerns_promoter = f"""CASE WHEN finished_at IS NOT NULL THEN {IS_AWAITED}
             ELSE status IN ('{Status.SCHEDULED}', '{Status.BLOCKED}') END"""
+        # For `status || ''`, see the rules in db/__init__.py.
         return f"""UPDATE task_coordinator_job SET {self.changes}
             WHERE {target} AND status || '' IN {sql_list(self.sources)} AND ({self.condition})
             RETURNING {returning or f"id, method, status, attempt, {concerns_promoter}"}"""
@@ -152,7 +155,10 @@ RETRY = Transition(
 
 
 def _fenced(changes: str) -> Transition:
-    """A running row that was made by hand has no token, and must be recoverable all the same."""
+    """A transition of a running job that applies only while the row has the attempt's token.
+
+    A NULL token matches too, so that a running row which was made by hand can be recovered.
+    """
     return Transition([Status.RUNNING], changes, "claim IS NOT DISTINCT FROM :token::bigint")
 
 

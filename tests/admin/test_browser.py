@@ -93,7 +93,7 @@ def test_failed_job_is_found_from_the_overview_and_retried(page, site):
 
 
 def test_all_that_match_are_cancelled_with_one_confirmation(page, monkeypatch):
-    monkeypatch.setattr(job_actions, "PATIENCE", 0)
+    monkeypatch.setattr(job_actions, "SECONDS_PER_REQUEST", 0)
     many(2100), JobFactory(status="scheduled")
     page.goto(JOBS)
     click(page, "Ready 2,100")

@@ -81,7 +81,7 @@ def test_confirmation_warns_that_a_timed_out_job_may_have_done_its_work(admin_cl
 @pytest.mark.parametrize("cap", [50, 10_000], ids=["uncounted", "counted"])
 def test_action_reaches_all_that_match_over_several_requests(admin_client, monkeypatch, cap):
     monkeypatch.setattr(selection, "CAP", cap)
-    monkeypatch.setattr(job_actions, "PATIENCE", 0)
+    monkeypatch.setattr(job_actions, "SECONDS_PER_REQUEST", 0)
     jobs = many(1100, status="failed")
     spared = [JobFactory(status="failed", method="other"), JobFactory(status="timed-out")]
 

@@ -7,7 +7,7 @@ from math import inf
 import pytest
 
 from task_coordinator.processor.runtime.shared_state import SharedState
-from task_coordinator.processor.runtime.stop_policy import LeaseTimes, Reason
+from task_coordinator.processor.runtime.stop_policy import LeaseTimes, StopReason
 
 
 def leased_state(memory=None):
@@ -57,8 +57,8 @@ def test_slot_that_is_half_written_reads_as_empty():
 def test_order_to_stop_does_not_reach_the_slots_next_job():
     shared = leased_state()
     shared.occupy(0, 1, 7, 20, inf, inf)
-    shared.order_stop(shared.stop_of(0).run, Reason.CANCEL)
-    assert shared.stop_of(0).reason is Reason.CANCEL
+    shared.order_stop(shared.stop_of(0).run, StopReason.CANCEL)
+    assert shared.stop_of(0).reason is StopReason.CANCEL
 
     shared.occupy(0, 1, 8, 20, inf, inf)
 

@@ -8,10 +8,10 @@ from task_coordinator.processor.runtime.phases import Facts, Phase, phase_of
 from task_coordinator.processor.runtime.stop_policy import (
     GRACE,
     LeaseTimes,
-    Reason,
     Run,
     Stop,
     StopOrder,
+    StopReason,
     StuckWorker,
     kill_time,
     stop_of,
@@ -19,7 +19,7 @@ from task_coordinator.processor.runtime.stop_policy import (
 
 LEASE = LeaseTimes(good_since=10, good_until=100, lapsed_at=5, grace=2)
 RUN = Run(slot=0, job=1, token=7, claimed=20, deadline=500, replaceable_at=inf)
-CANCELLED, TAKEN = StopOrder(Reason.CANCEL, 30), StopOrder(Reason.LEASE, 30)
+CANCELLED, TAKEN = StopOrder(StopReason.CANCEL, 30), StopOrder(StopReason.LEASE, 30)
 NOW = 60
 
 
@@ -30,25 +30,33 @@ NOW = 60
             {"deadline": 50, "replaceable_at": 0},
             inf,
             None,
-            (50, 52, Reason.TIMEOUT),
+            (50, 52, StopReason.TIMEOUT),
             id="timeout comes first",
         ),
-        pytest.param({"replaceable_at": 0}, inf, None, (100, 102, Reason.LEASE), id="replaceable"),
-        pytest.param({}, inf, None, (500, 502, Reason.TIMEOUT), id="irreplaceable"),
         pytest.param(
-            {"replaceable_at": 300}, inf, None, (298, 300, Reason.LEASE), id="until its next tick"
+            {"replaceable_at": 0}, inf, None, (100, 102, StopReason.LEASE), id="replaceable"
+        ),
+        pytest.param({}, inf, None, (500, 502, StopReason.TIMEOUT), id="irreplaceable"),
+        pytest.param(
+            {"replaceable_at": 300},
+            inf,
+            None,
+            (298, 300, StopReason.LEASE),
+            id="until its next tick",
         ),
         pytest.param(
             {"claimed": 3, "replaceable_at": 0},
             inf,
             None,
-            (5, 7, Reason.LEASE),
+            (5, 7, StopReason.LEASE),
             id="claimed before a lapse",
         ),
-        pytest.param({}, 40, None, (40, 42, Reason.SHUTDOWN), id="shutdown"),
-        pytest.param({}, 40, CANCELLED, (30, 32, Reason.CANCEL), id="cancelled"),
-        pytest.param({"replaceable_at": 0}, inf, TAKEN, (30, 32, Reason.LEASE), id="claim taken"),
-        pytest.param({}, inf, TAKEN, (500, 502, Reason.TIMEOUT), id="taken, but irreplaceable"),
+        pytest.param({}, 40, None, (40, 42, StopReason.SHUTDOWN), id="shutdown"),
+        pytest.param({}, 40, CANCELLED, (30, 32, StopReason.CANCEL), id="cancelled"),
+        pytest.param(
+            {"replaceable_at": 0}, inf, TAKEN, (30, 32, StopReason.LEASE), id="claim taken"
+        ),
+        pytest.param({}, inf, TAKEN, (500, 502, StopReason.TIMEOUT), id="taken, but irreplaceable"),
     ],
 )
 def test_job_is_dead_before_another_could_start_in_its_place(run, abort_at, order, expected):
@@ -67,7 +75,7 @@ def test_job_is_dead_before_another_could_start_in_its_place(run, abort_at, orde
     ],
 )
 def test_stuck_worker_is_killed_once_that_harms_no_other_job(changes, replaced_at, expected):
-    overdue = [Stop(50, 52, Reason.TIMEOUT, RUN, replaced_at)]
+    overdue = [Stop(50, 52, StopReason.TIMEOUT, RUN, replaced_at)]
     worker = StuckWorker(overdue, slots=8, running=1, was_draining=True, has_outcomes=False)
     assert kill_time(worker._replace(**changes), NOW) == expected
 

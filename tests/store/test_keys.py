@@ -28,7 +28,7 @@ def patient(monkeypatch):
         is_waiting.set()
         time.sleep(seconds)
 
-    monkeypatch.setattr(keys, "DEDUPE_PATIENCE", 30)
+    monkeypatch.setattr(keys, "MOST_DEDUPE_SECONDS", 30)
     monkeypatch.setattr(keys, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic))
     return is_waiting
 

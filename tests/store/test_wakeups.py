@@ -1,5 +1,5 @@
 import pytest
-from django.db import DatabaseError, transaction
+from django.db import DatabaseError, connection, transaction
 
 from task_coordinator.store import wakeups
 
@@ -9,6 +9,7 @@ REFUSED_TOPIC = "x" * 9000
 
 def test_failed_wake_up_after_the_commit_is_only_logged(caplog):
     caplog.set_level("DEBUG", "task_coordinator")
+    connection.ensure_connection()
 
     wakeups.send("default", REFUSED_TOPIC)
 

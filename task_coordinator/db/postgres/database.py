@@ -179,7 +179,7 @@ class Postgres(Database):
         except OperationalError as error:
             # PostgreSQL can report a lock timeout as a cancelled query, if the lock came just then.
             is_cancelled = errors.code(error) == errors.QUERY_CANCELLED
-            if errors.kind(error) is not errors.Kind.CONTENTION and not is_cancelled:
+            if errors.kind(error) is not errors.ErrorKind.CONTENTION and not is_cancelled:
                 raise
 
     @contextmanager

@@ -136,9 +136,9 @@ class Loop:
     def _after_error(self, chore: Chore, error: Error) -> float:
         """Returns how long to wait before trying again."""
         kind, is_open = errors.kind(error), self._db.connection.connection is not None
-        if kind is errors.Kind.CONTENTION:
+        if kind is errors.ErrorKind.CONTENTION:
             return 0.01
-        if kind is errors.Kind.REFUSAL and is_open:
+        if kind is errors.ErrorKind.REFUSAL and is_open:
             self._refusals[chore] = report_refusal(chore.name, error, self._refusals.get(chore))
             self._cuts = self._outages = 0
             return chore.wait_after_refusal

@@ -78,7 +78,7 @@ class Recorder:
         try:
             progress.save(self._using, reports)
         except Error as error:
-            if errors.kind(error) is errors.Kind.REFUSAL:
+            if errors.kind(error) is errors.ErrorKind.REFUSAL:
                 logger.warning("The database refuses a job's progress: %s", errors.summary(error))
                 return
             for key, report in reports.items():

@@ -22,10 +22,10 @@ from typing import Any
 from task_coordinator.processor.runtime.phases import Phase
 from task_coordinator.processor.runtime.stop_policy import (
     LeaseTimes,
-    Reason,
     Run,
     Stop,
     StopOrder,
+    StopReason,
     stop_of,
 )
 
@@ -101,7 +101,8 @@ class SharedState:
         return self.numbers[_ABORT_AT] or inf
 
     def publish_lease(self, lease: LeaseTimes) -> None:
-        # Write in this order, so that a reader never takes a claim from before a lapse for good.
+        # Write `good_until` last, and read it first. A reader that sees the renewed lease then
+        # also sees that it had lapsed, and does not start a claim from before the lapse.
         self.numbers[_LEASE_GRACE], self.numbers[_LAPSED_AT] = lease.grace, lease.lapsed_at
         self.numbers[_GOOD_SINCE] = lease.good_since
         self.numbers[_GOOD_UNTIL] = lease.good_until
@@ -109,10 +110,10 @@ class SharedState:
     def may_start(self, claimed: float, now: float) -> bool:
         numbers = self.numbers
         return (
-            not numbers[_DRAIN] and numbers[_GOOD_SINCE] <= claimed and now < numbers[_GOOD_UNTIL]
+            not numbers[_DRAIN] and now < numbers[_GOOD_UNTIL] and numbers[_GOOD_SINCE] <= claimed
         )
 
-    def order_stop(self, run: Run, reason: Reason) -> None:
+    def order_stop(self, run: Run, reason: StopReason) -> None:
         offset = _HEADER_SIZE + run.slot * _SLOT_SIZE + _RUN.size
         if _ORDER.unpack_from(self._memory, offset)[:2] != (run.job, run.token):
             order = (run.job, run.token, time.monotonic(), reason, run.job)
@@ -161,8 +162,13 @@ class SharedState:
         if not job:
             return None
         *target, since, reason, _ = self._read(_ORDER, offset + _RUN.size)
-        order = StopOrder(Reason(reason), since) if target == [job, token] else None
-        lease = LeaseTimes(*self.numbers[_GOOD_SINCE : _LEASE_GRACE + 1])
+        order = StopOrder(StopReason(reason), since) if target == [job, token] else None
+        lease = LeaseTimes(
+            good_until=self.numbers[_GOOD_UNTIL],
+            good_since=self.numbers[_GOOD_SINCE],
+            lapsed_at=self.numbers[_LAPSED_AT],
+            grace=self.numbers[_LEASE_GRACE],
+        )
         run = Run(slot, job, token, claimed, deadline, replaceable_at)
         return stop_of(run, lease, self.abort_at, order)
 

@@ -3,7 +3,7 @@
 import signal
 from datetime import timedelta
 
-from task_coordinator.processor.runtime.stop_policy import Reason
+from task_coordinator.processor.runtime.stop_policy import StopReason
 from task_coordinator.store.attempts.claims import Kind, Outcome
 from task_coordinator.store.waiting.cancelling import ON_REQUEST
 from task_coordinator.values.durations import format_duration
@@ -13,13 +13,13 @@ PROCESSOR_LOST = Outcome(
 )
 
 
-def stopped(reason: Reason, timeout: timedelta | None) -> Outcome:
-    if reason is Reason.CANCEL:
+def stopped(reason: StopReason, timeout: timedelta | None) -> Outcome:
+    if reason is StopReason.CANCEL:
         return Outcome(Kind.CANCELLED, error=ON_REQUEST)
     causes = {
-        Reason.TIMEOUT: f"it ran for longer than {format_duration(timeout or timedelta(0))}",
-        Reason.SHUTDOWN: "its processor was told to stop without waiting for it",
-        Reason.LEASE: "its processor could not renew its lease",
+        StopReason.TIMEOUT: f"it ran for longer than {format_duration(timeout or timedelta(0))}",
+        StopReason.SHUTDOWN: "its processor was told to stop without waiting for it",
+        StopReason.LEASE: "its processor could not renew its lease",
     }
     return Outcome(Kind.TIMED_OUT, error=f"Timed out: {causes[reason]}.")
 

@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 #: Seconds between interrupting a handler and killing its process.
 GRACE = 2.0
+#: Seconds after an abort until a worker is given up: its handlers' grace, and as long to record.
+EXIT_AFTER_ABORT = 2 * GRACE
 
 
-class Reason(IntEnum):
+class StopReason(IntEnum):
     TIMEOUT = 1
     CANCEL = 2
     SHUTDOWN = 3
@@ -46,14 +48,14 @@ class LeaseTimes(NamedTuple):
 class StopOrder(NamedTuple):
     """The job's row says that it was cancelled, or that its claim was taken."""
 
-    reason: Reason
+    reason: StopReason
     since: float
 
 
 class Stop(NamedTuple):
     at: float
     kill_at: float
-    reason: Reason
+    reason: StopReason
     run: Run
     #: From when another job may start in its place, so that it must die whatever else does.
     replaced_at: float
@@ -63,13 +65,13 @@ def stop_of(run: Run, lease: LeaseTimes, abort_at: float, order: StopOrder | Non
     """`abort_at` is when the processor's shutdown stops waiting for jobs."""
     has_lapsed_since = max(run.claimed, run.replaceable_at) < lease.good_since
     lost_at = lease.lapsed_at if has_lapsed_since else lease.good_until
-    causes = [(run.deadline, Reason.TIMEOUT), (abort_at, Reason.SHUTDOWN)]
-    if order and order.reason is Reason.CANCEL:
-        causes.append((order.since, Reason.CANCEL))
+    causes = [(run.deadline, StopReason.TIMEOUT), (abort_at, StopReason.SHUTDOWN)]
+    if order and order.reason is StopReason.CANCEL:
+        causes.append((order.since, StopReason.CANCEL))
     elif order:
         lost_at = min(lost_at, order.since)
     lost_at = max(lost_at, run.replaceable_at - lease.grace)
-    at, reason = min(*causes, (lost_at, Reason.LEASE))
+    at, reason = min(*causes, (lost_at, StopReason.LEASE))
     replaced_at = lost_at + lease.grace
     return Stop(at, min(at + GRACE, replaced_at), reason, run, replaced_at)
 

@@ -15,7 +15,7 @@ import psutil
 from task_coordinator.processor.runtime import stop_outcomes
 from task_coordinator.processor.runtime.phases import Phase
 from task_coordinator.processor.runtime.shared_state import SharedState
-from task_coordinator.processor.runtime.stop_policy import GRACE, StuckWorker, kill_time
+from task_coordinator.processor.runtime.stop_policy import EXIT_AFTER_ABORT, StuckWorker, kill_time
 from task_coordinator.processor.runtime.waker import Waker
 from task_coordinator.processor.supervisor import worker_main
 from task_coordinator.processor.upkeep.recovery import WorkerExit
@@ -76,8 +76,7 @@ class WorkerProcess:
             self._kill_at = inf
         if self.is_done:
             self._kill_at = min(self._kill_at, now + _EXIT_WITHIN)
-        # After an abort, it has a moment more to save outcomes, if the database is there.
-        if now >= self._kill_at or now >= shared.abort_at + 2 * GRACE:
+        if now >= self._kill_at or now >= shared.abort_at + EXIT_AFTER_ABORT:
             self.kill()
         return min(
             (stop.kill_at if stop.kill_at > now else now + 0.02 for stop in running), default=inf

@@ -2,7 +2,7 @@
 
 from task_coordinator.config.conf import conf
 from task_coordinator.processor.runtime.chore import Chore
-from task_coordinator.processor.runtime.stop_policy import Reason
+from task_coordinator.processor.runtime.stop_policy import StopReason
 from task_coordinator.processor.upkeep.workers import Workers
 from task_coordinator.store import wakeups
 from task_coordinator.store.attempts import running
@@ -20,5 +20,7 @@ class CancelWatcher(Chore):
         rows = running.claim_states(self._using, [run.job for _, run in runs]) if runs else {}
         for shared, run in runs:
             if (row := rows.get(run.job)) and (row.cancel_requested or row.token != run.token):
-                shared.order_stop(run, Reason.CANCEL if row.cancel_requested else Reason.LEASE)
+                shared.order_stop(
+                    run, StopReason.CANCEL if row.cancel_requested else StopReason.LEASE
+                )
         return conf().poll_interval.total_seconds()

@@ -14,7 +14,7 @@ from task_coordinator.store import wakeups
 
 logger = logging.getLogger("task_coordinator")
 
-#: Twice the longest that a step waits for a notice.
+#: Seconds after which a step counts as stalled. It waits half as long for a notice.
 STEP_TIMEOUT = 4.0
 
 

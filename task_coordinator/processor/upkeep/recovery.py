@@ -12,7 +12,7 @@ from task_coordinator.execution import outcomes
 from task_coordinator.processor.runtime import stop_outcomes
 from task_coordinator.processor.runtime.chore import Chore, retry_locked
 from task_coordinator.processor.runtime.recorder import Recorder
-from task_coordinator.processor.runtime.stop_policy import Reason
+from task_coordinator.processor.runtime.stop_policy import StopReason
 from task_coordinator.store.attempts import running
 from task_coordinator.store.attempts.claims import Claim, Outcome
 from task_coordinator.store.cluster import leases
@@ -28,7 +28,7 @@ class WorkerExit:
     #: The outcome of each job that had started, unless `reasons` says why it was stopped.
     outcome: Outcome
     started: set[int]
-    reasons: Mapping[int, Reason] = field(default_factory=dict)
+    reasons: Mapping[int, StopReason] = field(default_factory=dict)
     #: What the database was refusing the worker, which may be why a job has no outcome.
     fault: str = ""
     at: float = field(default_factory=time.monotonic)

@@ -146,8 +146,13 @@ def resting(method: MethodState, until: float) -> MethodState:
     return method._replace(supply=Supply.RESTING, rests_until=until)
 
 
-def _order(method: MethodState) -> tuple[int, float, str]:
-    return method.position.rank, method.served_at, method.handler.method
+def serving_order(method: str, position: Position, served_at: float) -> tuple[int, float, str]:
+    """A sort key: the highest priority first, then the method that has waited longest."""
+    return position.rank, served_at, method
+
+
+def _order(state: MethodState) -> tuple[int, float, str]:
+    return serving_order(state.handler.method, state.position, state.served_at)
 
 
 def _prefetch(method: MethodState, slots: int) -> int:

@@ -159,7 +159,7 @@ class Dispatcher(Chore):
         except Error as error:
             if request:
                 self._methods.note_failed_round(request)
-            if errors.kind(error) is not errors.Kind.REFUSAL:
+            if errors.kind(error) is not errors.ErrorKind.REFUSAL:
                 raise
             self._after_refusal(request, error)
             return False

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from task_coordinator.processor.runtime.recorder import Recorder
 from task_coordinator.processor.worker.claim_policy import Load
 from task_coordinator.processor.worker.slots import Slots
-from task_coordinator.store.attempts.claims import Claim, Kind
+from task_coordinator.store.attempts.claims import Claim, Kind, topics_freed_by
 from task_coordinator.store.attempts.recording import Recording
 
 #: A method with this many refused outcomes is not claimed, as each could be lost with the worker.
@@ -105,4 +105,4 @@ class HeldClaims:
         self._slots.forget(claims)
         self._all.difference_update([(claim.id, claim.token) for claim in claims])
         self.is_awaited |= is_awaited
-        self.topics.update([e.topic for claim in claims for e in claim.exclusions if e.topic])
+        self.topics |= topics_freed_by(claims)

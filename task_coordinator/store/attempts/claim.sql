@@ -31,6 +31,7 @@ WITH candidates AS MATERIALIZED (
         -- Only an update() from outside leaves a job ready that fails these two.
         AND run_at <= statement_timestamp() AND (serial_key IS NULL OR turn IS NOT NULL)
         AND NOT EXISTS (SELECT 1 FROM task_coordinator_pause WHERE method = :method)
+        -- A lease runs on the real clock, even where a test moves statement_timestamp().
         AND EXISTS (
             SELECT 1 FROM task_coordinator_lease
             WHERE id = :processor AND expires_at > clock_timestamp())
@@ -45,10 +46,11 @@ SET status = 'running', attempt = attempt + 1, started_at = statement_timestamp(
     dedupe_key = NULL
 WHERE id = ANY(ARRAY(
     SELECT id FROM (
-        SELECT id, row_number() OVER so_far AS place, sum(size) OVER so_far AS bytes
+        SELECT id, row_number() OVER so_far AS number, sum(size) OVER so_far AS bytes
         FROM candidates WINDOW so_far AS (ROWS UNBOUNDED PRECEDING)
     ) AS counted
-    WHERE place <= :free OR bytes <= :prefetch_bytes))
+    WHERE number <= :free OR bytes <= :prefetch_bytes))
+-- `_COLUMNS` in claiming.py names these, in the same order.
 RETURNING -priority AS rank, run_at, id, attempt, retries, timeout, serial_key, interval_lock_id,
     original_id, tick, priority, created_at, started_at, params::text, error, progress::text,
-    idempotency_key
+    idempotency_key;

@@ -28,8 +28,8 @@ from task_coordinator.values.payloads import Encoded
 from task_coordinator.values.statuses import Status
 
 CLAIM_FILE = files(__package__) / "claim.sql"
-_CLAIM = re.sub(r"(?m)^\s*(--|\\).*\n", "", CLAIM_FILE.read_text())
-#: What it returns.
+_CLAIM = re.sub(r"(?m)^\s*(--|\\).*\n", "", CLAIM_FILE.read_text()).rstrip(";\n")
+#: What it returns, in the same order.
 _COLUMNS = (
     *ROW,
     *("tick", "priority", "created_at", "started_at"),
@@ -50,7 +50,7 @@ _HEADS = f"""SELECT method, -priority, run_at, id,
 
 
 class Position(NamedTuple):
-    """A place in a method's ready jobs. The rank is the priority, negated."""
+    """A point in the order of a method's ready jobs. The rank is the priority, negated."""
 
     rank: int
     run_at: datetime
@@ -77,7 +77,7 @@ class Claimant:
 
 
 class Request(NamedTuple):
-    """`claim.sql` says what the fields mean."""
+    """The values of `claim.sql`'s parameters, where it says what they mean."""
 
     handler: Handler
     free: int
@@ -149,7 +149,7 @@ def _claim(
     }
     build = _builder(using, shared)
     claims = [Claim(row, build, token, handler, claimed) for row in rows]
-    if others := [claim for claim in claims if not claim.is_plain]:
+    if others := [claim for claim in claims if claim.needs_lookups]:
         overruns.detect(using, others)
         _load_relations(using, others)
         for claim in others:

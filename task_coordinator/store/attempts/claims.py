@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from enum import StrEnum
@@ -59,7 +59,7 @@ class Claim:
 
     __slots__ = (
         "_build", "_job", "_row", "attempt", "cell", "claimed", "committed", "ended", "exclusions",
-        "handler", "id", "is_plain", "may_retry", "outcome", "overruns", "replaceable_at",
+        "handler", "id", "may_retry", "needs_lookups", "outcome", "overruns", "replaceable_at",
         "started", "stop", "timeout", "token",
     )  # fmt: skip
 
@@ -83,8 +83,8 @@ class Claim:
         self.may_retry: bool = attempt <= (handler.retries if retries is None else retries)
         self.timeout = handler.timeout if timeout is None else as_duration(timeout) or None
         self.exclusions = exclusions.of(handler, serial_key, schedule)
-        #: A plain job takes no other run's place, and has no relations to load.
-        self.is_plain = not (attempt > 1 or self.exclusions or original)
+        #: Whether it may take another run's place, or has relations to load.
+        self.needs_lookups = bool(attempt > 1 or self.exclusions or original)
         #: From when another run could start in this one's place, were its claim lost.
         self.replaceable_at = 0.0 if self.may_retry else inf
         #: Whether it takes the place of a run that nobody could stop.
@@ -120,3 +120,8 @@ class Claim:
 def as_duration(value: timedelta | int | None) -> timedelta | None:
     """SQLite holds a duration as microseconds."""
     return value * MICROSECOND if isinstance(value, int) else value
+
+
+def topics_freed_by(claims: Iterable[Claim]) -> set[str]:
+    """The wake-ups for whoever waits for these jobs to end."""
+    return {e.topic for claim in claims for e in claim.exclusions if e.topic}

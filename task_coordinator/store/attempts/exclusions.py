@@ -3,6 +3,9 @@
 Three things follow from that answer. Losing the lease stops the job before another can start in its
 place. If it cannot be stopped, the next job in that place is warned. And its end wakes whoever
 waits for the place.
+
+A job with an exclusion must not be prefetched. `Handler.can_prefetch` sees to that for a method's
+options, and `claim.sql` for a job's own columns.
 """
 
 from enum import StrEnum

@@ -28,7 +28,13 @@ from task_coordinator.models import Attempt, Job
 from task_coordinator.store import instances, querysets, transitions, wakeups
 from task_coordinator.store.announcements import announce
 from task_coordinator.store.attempts import overruns, successes
-from task_coordinator.store.attempts.claims import PLAIN_SUCCESS, Claim, Kind, Outcome
+from task_coordinator.store.attempts.claims import (
+    PLAIN_SUCCESS,
+    Claim,
+    Kind,
+    Outcome,
+    topics_freed_by,
+)
 from task_coordinator.store.jobs.new_jobs import NewJobs
 from task_coordinator.store.rows import Rows
 from task_coordinator.store.transitions import Transition
@@ -36,7 +42,7 @@ from task_coordinator.store.waiting.cancelling import ON_REQUEST
 from task_coordinator.values import instants, payloads
 from task_coordinator.values.statuses import FINAL, Status
 
-_LOCK = """SELECT id, claim, status, cancel_requested, awaited OR turn IS NOT NULL,
+_LOCK = f"""SELECT id, claim, status, cancel_requested, {transitions.IS_AWAITED},
         COALESCE(started_at, statement_timestamp()), statement_timestamp()
     FROM task_coordinator_job WHERE id = ANY(:ids::bigint[]) FOR NO KEY UPDATE SKIP LOCKED"""
 
@@ -82,7 +88,7 @@ def _try(using: str, claims: Sequence[Claim], revoke: bool, done: Recording) -> 
         with database(using).transaction(savepoint=True):
             recorded = _record(using, claims, revoke)
     except Error as error:
-        if errors.kind(error) is not errors.Kind.REFUSAL:
+        if errors.kind(error) is not errors.ErrorKind.REFUSAL:
             raise
         return error
     _announce(using, recorded.saved)
@@ -128,7 +134,7 @@ def _record(using: str, claims: Sequence[Claim], revoke: bool) -> Recording:
     if others:
         _record_others(using, others, rows, revoke)
     if revoke:  # A worker sends these for its own jobs, unless it takes the place itself.
-        wakeups.send(using, *{e.topic for claim in done.saved for e in claim.exclusions if e.topic})
+        wakeups.send(using, *topics_freed_by(done.saved))
     return done
 
 

@@ -1,4 +1,7 @@
-"""Records successes: the outcome that has to be quick. It takes no lock and sends no wake-up."""
+"""Records successes, the outcome that has to be quick, in one statement and with no wake-up.
+
+The `Updated` that comes back counts the jobs, and tells whether anything waits for one of them.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,6 @@ from task_coordinator.store.attempts.claims import Claim
 from task_coordinator.values import instants
 from task_coordinator.values.statuses import Status
 
-#: Each function's result counts the jobs, and tells whether anything waits for one of them.
 NONE = Updated(0, False)
 _SUCCEED = transitions.SUCCEED.returning_is_awaited
 _REPORT_PROGRESS = transitions.REPORT_PROGRESS.returning_is_awaited

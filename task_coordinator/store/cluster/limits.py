@@ -45,7 +45,7 @@ _USE = f"""INSERT INTO task_coordinator_rateuse (method, claimed_at, size, last)
 class Full(NamedTuple):
     """A limit has no more room."""
 
-    #: The seconds until a rate limit has. None is for concurrency, which has when a job ends.
+    #: Seconds until the rate limit has room. None if it is the concurrency limit that is full.
     retry_in: float | None
 
 

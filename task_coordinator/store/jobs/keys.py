@@ -1,8 +1,8 @@
 """Adds jobs that have an idempotency key or a dedupe key.
 
 A key belongs to a method and, in a queue of Django's tasks, to one task. The stored job that has a
-new job's key is its twin. Each round looks for twins and inserts the other jobs. A unique index
-refuses a job whose twin another caller has added meanwhile, and the next round finds that twin.
+new job's key is its twin. Each pass looks for twins and inserts the other jobs. A unique index
+refuses a job whose twin another caller has added meanwhile, and the next pass finds that twin.
 
 An idempotency key must hold, so its insert waits for the other caller's transaction to end.
 
@@ -31,9 +31,9 @@ from task_coordinator.values import instants
 from task_coordinator.values.payloads import Encoded
 from task_coordinator.values.statuses import Status
 
-#: In seconds. With its last round, a dedupe key must have waited for less than 100 ms.
-DEDUPE_PATIENCE, _DEDUPE_PAUSE = 0.08, 0.005
-_IDEMPOTENCY_ROUNDS = 100
+#: In seconds. With its last pass, a dedupe key must have waited for less than 100 ms.
+MOST_DEDUPE_SECONDS, _DEDUPE_PAUSE = 0.08, 0.005
+_IDEMPOTENCY_PASSES = 100
 _MERGE = """UPDATE task_coordinator_job SET params = :params::jsonb, run_at = :run_at::timestamptz,
     expires_at = :expires_at::timestamptz WHERE id = :id RETURNING id"""
 
@@ -52,7 +52,7 @@ def add_idempotent(using: str, rows: Rows) -> tuple[list[Job], list[int]]:
     """The job that stands for each row, and the ids of those that are new."""
     call = _Call(using, rows, "idempotency_key")
     pending = sorted([*call.keyless, *(indexes[0] for indexes in call.by_key.values())])
-    for _ in range(_IDEMPOTENCY_ROUNDS):
+    for _ in range(_IDEMPOTENCY_PASSES):
         twins = dict(call.load(call.find(pending)))
         call.answer(twins)
         if not (pending := call.insert([n for n in pending if n not in twins])):
@@ -66,7 +66,7 @@ def add_deduplicated(using: str, rows: Rows) -> tuple[list[Job], list[int]]:
     call = _Call(using, rows, "dedupe_key")
     pending = sorted([*call.keyless, *map(call.merge_repeats, call.by_key.values())])
     pending = _merge_or_insert(call, pending)
-    deadline = time.monotonic() + DEDUPE_PATIENCE - _DEDUPE_PAUSE
+    deadline = time.monotonic() + MOST_DEDUPE_SECONDS - _DEDUPE_PAUSE
     while pending and time.monotonic() < deadline:
         time.sleep(_DEDUPE_PAUSE)
         pending = _merge_or_insert(call, pending)

@@ -96,7 +96,7 @@ def _delete_deletable(using: str, found: dict[int, datetime], order: str) -> set
             chosen = _deletable(using, unchanged)
             control.delete(Targets(using, [*chosen]))
     except OperationalError as error:
-        if errors.kind(error) is not errors.Kind.CONTENTION:
+        if errors.kind(error) is not errors.ErrorKind.CONTENTION:
             raise
         return set()  # A caller holds a row that points to one of them. The next sweep tries again.
     return chosen

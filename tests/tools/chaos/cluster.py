@@ -22,7 +22,7 @@ from .project import trail
 
 #: The worker processes of each host, and the slots of each worker.
 SHAPES = [(2, 1), (2, 8), (1, 12), (1, 6)]
-PATIENCE = 60
+TIMEOUT = 60
 TINY_BATCH = 3
 
 
@@ -50,7 +50,7 @@ class Host:
             self.revive()
             return self.processor.is_serving()
 
-        wait_until(is_serving, PATIENCE, f"{self.processor} to serve", interval=0.1)
+        wait_until(is_serving, TIMEOUT, f"{self.processor} to serve", interval=0.1)
 
     def dismiss(self, expected_code):
         """Gives up the processor, which is about to be killed or stopped, and returns it."""
@@ -78,7 +78,7 @@ class Cluster(contextlib.ExitStack):
         self.producer_proxy = self.enter_context(Proxy(self.postgres))
         self.hosts = [Host(self, *shape) for shape in SHAPES]
         migrate = self.launch(self.postgres, "django", "migrate")
-        assert migrate.wait(PATIENCE) == 0, migrate.output
+        assert migrate.wait(TIMEOUT) == 0, migrate.output
 
     def start_processors(self):
         for host in self.hosts:
@@ -90,7 +90,7 @@ class Cluster(contextlib.ExitStack):
         producer = self.launch(
             self.producer_proxy, "tests.tools.chaos.project.producer", *arguments
         )
-        producer.wait_for(lambda: self.ledger.count("producing"), PATIENCE)
+        producer.wait_for(lambda: self.ledger.count("producing"), TIMEOUT)
         return producer
 
     def stop_processors(self):
@@ -98,7 +98,7 @@ class Cluster(contextlib.ExitStack):
         for host in self.hosts:
             host.dismiss(0).signal(signal.SIGTERM)
         with contextlib.suppress(AssertionError):  # The checker names those that still run.
-            wait_until(lambda: None not in [p.returncode for p in self.processors], PATIENCE)
+            wait_until(lambda: None not in [p.returncode for p in self.processors], TIMEOUT)
         return [
             Exit(process.pid, process.returncode, self.expected_codes.get(process), process.output)
             for process in self.processors

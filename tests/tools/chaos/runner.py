@@ -7,7 +7,7 @@ from tests.support import settling
 
 from . import evidence, faults
 from .checks.options import IDLE_BUDGET
-from .cluster import PATIENCE, TINY_BATCH, Cluster
+from .cluster import TIMEOUT, TINY_BATCH, Cluster
 
 #: The backlog counts as stuck once it has not shrunk for this many seconds.
 STUCK_AFTER = 30
@@ -30,7 +30,7 @@ def run(directory, seed, seconds, jobs, fault_names, sabotage=None, batch_size=T
         producer = cluster.start_producer(seed, ceil(jobs / seconds), jobs)
         hits = faults.storm(cluster, seed, seconds, fault_names)
         cluster.start_processors()
-        assert producer.stop(PATIENCE + jobs / 1000) == 0, producer.output
+        assert producer.stop(TIMEOUT + jobs / 1000) == 0, producer.output
         _execute(cluster, "UPDATE task_coordinator_intervallock SET paused = true")
         _drain(cluster)
         processors = [host.processor for host in cluster.hosts]
