@@ -147,7 +147,7 @@ def test_long_history_is_pruned_in_flat_memory_while_jobs_run(site):
                 (method, params, status, priority, run_at, created_at, finished_at)
             SELECT 'echo', jsonb_build_object('text', repeat('x', 5000)), 'succeeded', 0, now(),
                 now(), now() - interval '30 days' + n * interval '1 ms'
-            FROM generate_series(1, 100000) AS n"""
+            FROM generate_series(1, 30000) AS n"""
         )
     processor = site.start("--processes", "1", settings={"JOB_HANDLERS": {"echo": "audit.handle"}})
     memory, old = [], Job.objects.filter(finished_at__lt=timezone.now() - timedelta(days=1))

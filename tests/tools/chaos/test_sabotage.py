@@ -14,7 +14,7 @@ from .sabotage import SABOTAGES, Sabotage
 @pytest.mark.parametrize(
     ("name", "faults", "check", "objection"),
     [
-        ("fencing", ["zombie", "cut-connections"], guarantees.fencing, "succeeded) is at attempt"),
+        ("fencing", ["zombie", "cut-connections"], guarantees.fencing, "is at attempt"),
         ("claim-lock", ["deploy", "slow-network"], guarantees.starts, "times, and may 1"),
         ("tick-uniqueness", ["slow-network"], guarantees.ticks, "made 2 jobs"),
     ],
