@@ -1,7 +1,7 @@
 PYTHON ?= python3
-# Most tests wait on other processes, so more workers than cores pays.
+# On PostgreSQL many tests wait on other processes, so more workers than cores pays.
 WORKERS ?= 4
-PYTEST = .venv/bin/pytest -n $(WORKERS) --dist worksteal
+PYTEST = .venv/bin/pytest --dist worksteal
 QUICK = not slow and not browser
 # The tests start hundreds of processes, which must not each compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -10,8 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 test: .venv/.installed
 	.venv/bin/python -m compileall -q task_coordinator tests example_project
-	$(PYTEST) --database postgres -m "$(QUICK)" $(ARGS)
-	$(PYTEST) --database sqlite -m "$(QUICK) and (sqlite or not processes)" $(ARGS)
+	$(PYTEST) -n $(WORKERS) --database postgres -m "$(QUICK)" $(ARGS)
+	$(PYTEST) -n 2 --database sqlite -m "$(QUICK) and (sqlite or not processes)" $(ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

@@ -48,17 +48,24 @@ class SQLite(Database):
     _data_version: object = None
 
     def run(self, statement: str, /, **params: Any) -> list[Any]:
-        self._add_functions()
-        rows = super().run(statement, **params)
-        # sqlite3 parses a column's text into a naive time, where it knows the column's type.
-        return [
-            tuple(v.replace(tzinfo=UTC) if isinstance(v, datetime) else v for v in row)
-            for row in rows
-        ]
+        return self._run_each(statement, [params])
 
     def update_each(self, statement: str, rows: Sequence[Params]) -> list[Any]:
         with self.transaction():
-            return [returned for row in rows for returned in self.run(statement, **row)]
+            return self._run_each(statement, rows)
+
+    def _run_each(self, statement: str, rows: Sequence[Params]) -> list[Any]:
+        self._add_functions()
+        translated, returned = _translate(statement), []
+        with self.connection.cursor() as cursor:
+            for params in rows:
+                cursor.execute(translated, self._adapt(params))
+                returned += cursor.fetchall()
+        # sqlite3 parses a column's text into a naive time, where it knows the column's type.
+        return [
+            tuple([v.replace(tzinfo=UTC) if isinstance(v, datetime) else v for v in row])
+            for row in returned
+        ]
 
     def lock(self, statement: str, /, **params: Any) -> None:
         """The transaction is the lock. A needless write would wake every processor."""
@@ -72,6 +79,8 @@ class SQLite(Database):
         return {name: self._value(value) for name, value in given.items()}
 
     def _value(self, value: Any) -> Any:
+        if value is None or isinstance(value, int):  # The commonest, so they are tested first.
+            return value
         if isinstance(value, datetime):
             return self.instant_to_store(value)
         if isinstance(value, timedelta):
