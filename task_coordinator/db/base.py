@@ -67,9 +67,7 @@ class Database:
 
     def run(self, statement: str, /, **params: Any) -> list[Any]:
         """The rows that it returns. A list, set or dict among the params is an array."""
-        with self.connection.cursor() as cursor:
-            cursor.execute(self._translate(statement), self._adapt(params))
-            return list(cursor.fetchall())
+        return self._run_each(statement, [params])
 
     def run_prepared(self, statement: str, /, **params: Any) -> list[Any]:
         """As `run`, for a frequent statement whose plan cannot go stale."""
@@ -101,6 +99,14 @@ class Database:
 
     def now(self) -> datetime:
         return clock.local_now()
+
+    def _run_each(self, statement: str, rows: Sequence[Params]) -> list[Any]:
+        translated, returned = self._translate(statement), []
+        with self.connection.cursor() as cursor:
+            for params in rows:
+                cursor.execute(translated, self._adapt(params))
+                returned += cursor.fetchall()
+        return returned
 
     def _translate(self, statement: str) -> str:
         raise NotImplementedError

@@ -44,11 +44,8 @@ _LOOK_FOR_WRITES_EVERY = 0.05
 class SQLite(Database):
     is_supported = sqlite3.sqlite_version_info >= (3, 35)
 
-    _has_functions: sqlite3.Connection | None = None
+    _connection_with_functions: sqlite3.Connection | None = None
     _data_version: object = None
-
-    def run(self, statement: str, /, **params: Any) -> list[Any]:
-        return self._run_each(statement, [params])
 
     def update_each(self, statement: str, rows: Sequence[Params]) -> list[Any]:
         with self.transaction():
@@ -56,15 +53,10 @@ class SQLite(Database):
 
     def _run_each(self, statement: str, rows: Sequence[Params]) -> list[Any]:
         self._add_functions()
-        translated, returned = _translate(statement), []
-        with self.connection.cursor() as cursor:
-            for params in rows:
-                cursor.execute(translated, self._adapt(params))
-                returned += cursor.fetchall()
         # sqlite3 parses a column's text into a naive time, where it knows the column's type.
         return [
             tuple([v.replace(tzinfo=UTC) if isinstance(v, datetime) else v for v in row])
-            for row in returned
+            for row in super()._run_each(statement, rows)
         ]
 
     def lock(self, statement: str, /, **params: Any) -> None:
@@ -89,9 +81,9 @@ class SQLite(Database):
 
     def _add_functions(self) -> None:
         self.connection.ensure_connection()
-        if (raw := self.connection.connection) is not self._has_functions:
+        if (raw := self.connection.connection) is not self._connection_with_functions:
             raw.create_function("task_coordinator_later", 2, _later)
-            self._has_functions = raw
+            self._connection_with_functions = raw
 
     def instant_to_store(self, instant: datetime) -> str:
         return str(instant.astimezone(UTC).replace(tzinfo=None))
